@@ -1,0 +1,1 @@
+"""From MLIR text to fused `scf.forall` dispatches. Imports neither Triton nor torch."""

@@ -1,0 +1,1 @@
+"""Questions about the IR that change nothing."""

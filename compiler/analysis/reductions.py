@@ -1,0 +1,78 @@
+"""What the body of a structured op does with its accumulators."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from tilewright.compiler.ir.attributes import Scalar
+from tilewright.compiler.ir.core import Op, Value
+from tilewright.compiler.ir.ops import Structured
+from tilewright.compiler.ir.scalar_ops import SCALAR_OPS
+from tilewright.compiler.ir.types import ScalarType
+
+_SUBTRACTIONS = {"arith.subf": "arith.addf", "arith.subi": "arith.addi"}
+
+
+@dataclass(frozen=True)
+class Combiner:
+    """`accumulator = name(accumulator, term)`, where the term depends on no accumulator."""
+
+    name: str
+    term: Value
+    negated: bool = False  # the body subtracts the term
+
+    @property
+    def type(self) -> ScalarType:
+        return self.term.element
+
+    @property
+    def identity(self) -> Scalar:
+        identity = SCALAR_OPS[self.name].identity
+        assert identity is not None
+        return identity(self.type)
+
+
+def backward_slice(op: Op, roots: Iterable[Value]) -> set[Value]:
+    """`roots`, and all that they are computed from within `op`'s body."""
+    seen, pending = set(), list(roots)
+    while pending:
+        value = pending.pop()
+        if value not in seen:
+            seen.add(value)
+            if value.op is not None and value.block is op.body:
+                pending += value.op.all_operands()
+    return seen
+
+
+def loops_of(op: Structured, value: Value) -> set[int]:
+    """The loops along which a value of the body may vary."""
+    loops: set[int] = set()
+    for source in backward_slice(op, [value]):
+        if source.owner is op.body:
+            loops |= op.maps[source.position].dims()
+        elif source.op is not None and source.block is op.body:
+            loops |= {inner.attrs["dim"] for inner in source.op.walk() if inner.name == "linalg.index"}
+    return loops
+
+
+def combiner_of(op: Structured, result: int) -> Combiner | None:
+    """The associative and commutative step that makes a result, if there is one."""
+    step, accumulator = op.yielded[result].op, op.accumulators[result]
+    if step is None or step.name not in SCALAR_OPS or step.operands.count(accumulator) != 1:
+        return None
+    negated = step.name in _SUBTRACTIONS and step.operands[0] is accumulator
+    name = _SUBTRACTIONS[step.name] if negated else step.name
+    if SCALAR_OPS[name].identity is None:
+        return None
+    term = step.operands[1 - step.operands.index(accumulator)]
+    return Combiner(name, term, negated) if backward_slice(op, [term]).isdisjoint(op.accumulators) else None
+
+
+def combiners_of(op: Structured) -> list[Combiner] | None:
+    """One combiner for each result, if the op's reduction loops may run in any order and in pieces."""
+    kept = set(range(op.num_loops)) - set(op.reduction_loops)
+    if not all(map.is_projected_permutation and map.dims() == kept for map in op.result_maps):
+        return None
+    found = [combiner for i in range(len(op.results)) if (combiner := combiner_of(op, i))]
+    return found if len(found) == len(op.results) else None

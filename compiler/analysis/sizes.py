@@ -1,0 +1,400 @@
+"""Integer values and tensor sizes as expressions over the function's unknowns: the value-bounds analysis."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from tilewright.compiler.analysis.bounds import is_nonnegative, lower_bound, simplify, upper_bound
+from tilewright.compiler.ir.affine import (
+    ONE,
+    ZERO,
+    Expr,
+    Var,
+    as_expr,
+    delinearize,
+    linearize,
+    maximum,
+    minimum,
+    product,
+    total,
+)
+from tilewright.compiler.ir.builder import Origin
+from tilewright.compiler.ir.core import Index, Op, Value
+from tilewright.compiler.ir.ops import (
+    For,
+    Forall,
+    Function,
+    Loop,
+    Slice,
+    Structured,
+    constant_of,
+    enclosing_structured,
+)
+from tilewright.compiler.ir.types import I1, ScalarType
+
+Shape = tuple[Expr, ...]
+CLASSES = "tilewright.classes"
+"""An argument attribute: a `SizeClass` for each dimension of a tensor, or one for an integer."""
+
+_MAX_TERMS = 32
+
+
+class SizeClass(NamedTuple):
+    """What is assumed of one integer."""
+
+    lower: int
+    upper: int
+    divisor: int = 1
+
+
+class Sizes:
+    """Answers for the values of `function`, those created later included.
+
+    With `trust_asserts`, sizes that an assert of the function's own block requires to be equal are one
+    unknown. That holds for code that runs after the checks, so it must not be used to fold the checks.
+    """
+
+    def __init__(self, function: Function, trust_asserts: bool = True) -> None:
+        self.function = function
+        self._values: dict[Value, Expr] = {}
+        self._shapes: dict[Value, Shape] = {}
+        self._equalities: dict[Var, Expr] = {}
+        self._roots: dict[tuple[Value, int | None], Expr] = {}
+        for arg, attrs in zip(function.args, function.attrs["arg_attrs"], strict=True):
+            self._declare(arg, attrs.get(CLASSES))
+        self._visit_all()
+        if trust_asserts:
+            for op in function.body:
+                if op.name == "cf.assert":
+                    self._learn(op.operands[0])
+        if self._equalities:
+            self._roots = {key: self._resolve(root) for key, root in self._roots.items()}
+            self._values.clear()
+            self._shapes.clear()
+            self._visit_all()
+
+    def of(self, value: Index) -> Expr:
+        """An integer scalar, read as signed; i1 is 0 or 1."""
+        if isinstance(value, int):
+            return as_expr(value)
+        if value not in self._values:
+            self._values[value] = self._roots.get((value, None)) or self._derive(value)
+        return self._values[value]
+
+    def each(self, values: Sequence[Index]) -> Shape:
+        return tuple(map(self.of, values))
+
+    def shape(self, tensor: Value) -> Shape:
+        if tensor not in self._shapes:
+            derived = self._derive_shape(tensor) if None in tensor.shape else None
+            self._shapes[tensor] = tuple(
+                as_expr(size)
+                if size is not None
+                else (derived and derived[d]) or self._unknown_size(tensor, d)
+                for d, size in enumerate(tensor.shape)
+            )
+        return self._shapes[tensor]
+
+    def extents(self, op: Structured) -> Shape:
+        """The trip count of each loop, in the form with the tightest bound."""
+        return tuple(
+            min((self.shape(operand)[d] for operand, d in op.loop_sources(loop)), key=_looseness)
+            for loop in range(op.num_loops)
+        )
+
+    def trip_counts(self, loop: Loop) -> Shape:
+        ranges = map(self.each, loop.ranges)
+        return tuple(simplify(maximum(0, (upper - lower).ceildiv(step))) for lower, upper, step in ranges)
+
+    def _visit_all(self) -> None:
+        # In program order, so that no later question recurses along a chain of ops.
+        for op in self.function.walk():
+            for result in op.results:
+                if None in result.shape:
+                    self.shape(result)
+                elif _is_size_type(result):
+                    self.of(result)
+
+    # Unknowns
+
+    def _declare(self, arg: Value, classes: Sequence[Sequence[int]] | None) -> None:
+        dims = [d for d, size in enumerate(arg.shape) if size is None]
+        for d in dims if arg.is_tensor else [None] if _is_size_type(arg) else []:
+            name = (arg.name or "arg") + ("" if d is None else f"_dim{d}")
+            if classes:
+                lower, upper, divisor = classes[d or 0]
+                unknown = Var(name, [-(-lower // divisor)], [upper // divisor], Origin(arg, d, divisor))
+                self._roots[arg, d] = as_expr(lower) if lower == upper else unknown.expr * divisor
+            else:
+                self._roots[arg, d] = Var(name, [] if d is None else [0], source=Origin(arg, d)).expr
+
+    def _unknown_size(self, tensor: Value, dim: int) -> Expr:
+        if (tensor, dim) not in self._roots:
+            self._roots[tensor, dim] = Var(
+                f"{tensor.name or 'n'}_dim{dim}", [0], source=Origin(tensor, dim)
+            ).expr
+        return self._roots[tensor, dim]
+
+    def _learn(self, condition: Value) -> None:
+        if both := condition.defined_by("arith.andi"):
+            for operand in both.operands:
+                self._learn(operand)
+        comparison = condition.defined_by("arith.cmpi")
+        if not comparison or comparison.attrs["predicate"] != "eq":
+            return
+        left, right = self.each(comparison.operands)
+        difference = self._resolve(left - right)
+        newest = max(
+            (v for v in difference.leaves() if isinstance(v, Var)), key=lambda v: v.serial, default=None
+        )
+        if newest is None or not isinstance(newest.source, Origin) or newest.source[:2] not in self._roots:
+            return
+        factor, rest = difference.split_multiple(newest.expr)
+        solution, remainder = (-rest).split_multiple(factor)
+        if factor.constant and remainder.constant == 0 and newest not in solution.leaves():
+            self._equalities = {v: e.substitute({newest: solution}) for v, e in self._equalities.items()}
+            self._equalities[newest] = solution
+
+    def _resolve(self, expr: Expr) -> Expr:
+        return expr.substitute(self._equalities)
+
+    # Integers
+
+    def _derive(self, value: Value) -> Expr:
+        op, owner = value.op, value.block.parent
+        name = value.name if value.name and not value.name.isdigit() else "n"
+        if op is None and isinstance(owner, Loop) and value in owner.induction_vars:
+            lower, upper, step = self.each(owner.ranges[value.position])
+            if not owner.attrs.get("unsigned"):
+                # The last iteration may fall short of the upper bound by up to a step.
+                last = lower + (upper - lower - 1) // step * step
+                limits = [upper - 1, last] if step.constant not in (None, 0, 1) else [upper - 1]
+                return Var(name, [lower], limits, Origin(value)).expr
+        if op is not None and op.name == "linalg.index" and (generic := enclosing_structured(op)):
+            return Var(name, [0], [self.extents(generic)[op.attrs["dim"]] - 1], Origin(value)).expr
+        if op is not None and (expr := evaluate_integer(value, self.of, self.shape)) is not None:
+            return expr
+        return Var(name, *(([0], [1]) if value.type is I1 else ()), source=Origin(value)).expr
+
+    # Shapes
+
+    def _derive_shape(self, tensor: Value) -> Sequence[Expr | None] | None:
+        op = tensor.op
+        if op is None:
+            loop = tensor.block.parent
+            if not isinstance(loop, Loop):
+                return None
+            return self._carried_shape(loop, tensor.position - len(loop.induction_vars))
+        if isinstance(op, Structured):
+            return self.shape(op.inits[tensor.position])
+        if isinstance(op, Loop):
+            return self._carried_shape(op, tensor.position)
+        if (source := _shape_source(tensor)) is not None:
+            return self.shape(source)
+        if isinstance(op, Slice):
+            sizes = op.sizes
+            return [self.of(sizes[d]) for d in op.kept_dims]
+        if "sizes" in op.static_lists:
+            return self.each(op.lists["sizes"])
+        if op.name == "scf.if":
+            then, other = (self.shape(region.terminator.operands[tensor.position]) for region in op.regions)
+            return [
+                a if a == b and _is_known_outside(a, op) else None for a, b in zip(then, other, strict=True)
+            ]
+        shape = self.shape(op.operands[0]) if op.operands and op.operands[0].is_tensor else ()
+        match op.name:
+            case "tensor.collapse_shape":
+                return [product(shape[d] for d in group) for group in op.attrs["groups"]]
+            case "tensor.pad":
+                low, high = self.each(op.lists["low"]), self.each(op.lists["high"])
+                return [simplify(total(parts)) for parts in zip(low, shape, high, strict=True)]
+            case "tensor.concat":
+                joined = total(self.shape(part)[op.attrs["dim"]] for part in op.operands)
+                return [joined if d == op.attrs["dim"] else size for d, size in enumerate(shape)]
+            case "tensor.reshape" if sizes_op := op.operands[1].defined_by("tensor.from_elements"):
+                return self.each(sizes_op.operands)
+        return None
+
+    def _carried_shape(self, loop: Loop, position: int) -> Shape | None:
+        keeps_shape = isinstance(loop, Forall) or _yields_same_shape(loop, position)
+        return self.shape(loop.inits[position]) if keeps_shape else None
+
+
+def _shape_source(tensor: Value) -> Value | None:
+    """The operand whose shape `tensor` has by construction."""
+    op = tensor.op
+    if op is None:
+        return None
+    if isinstance(op, Structured | Forall) or (
+        isinstance(op, For) and _yields_same_shape(op, tensor.position)
+    ):
+        return op.inits[tensor.position]
+    if op.name in _SHAPE_OPERANDS:
+        return op.operands[_SHAPE_OPERANDS[op.name] + tensor.position]
+    if op.name.startswith(("arith.", "math.")) and op.operands:
+        return op.operands[-1]
+    return None
+
+
+_SHAPE_OPERANDS = {
+    "tensor.cast": 0,
+    "tensor.bitcast": 0,
+    "tensor.insert": 1,
+    "tensor.insert_slice": 1,
+    "tensor.scatter": 1,
+    "linalg.softmax": 1,
+    "linalg.pack": 1,
+    "linalg.unpack": 1,
+    "tm_tensor.scan": 1,
+    "tm_tensor.scatter": 2,
+}
+
+
+def _yields_same_shape(loop: Loop, position: int) -> bool:
+    """Whether each iteration yields a tensor with the sizes of the one it was given."""
+    carried, init = loop.carried[position], loop.inits[position]
+
+    def same(tensor: Value | None) -> bool:
+        while tensor is not None and tensor is not carried and tensor is not init:
+            if branch := tensor.defined_by("scf.if"):
+                return all(same(region.terminator.operands[tensor.position]) for region in branch.regions)
+            if empty := tensor.defined_by("tensor.empty"):
+                return all(same_size(size, d) for d, size in enumerate(empty.lists["sizes"]))
+            tensor = _shape_source(tensor)
+        return tensor is not None
+
+    def same_size(size: Index, dim: int) -> bool:
+        if isinstance(size, int):
+            return size == carried.shape[dim]
+        if (query := size.defined_by("tensor.dim")) and constant_of(query.operands[1]) == dim:
+            if same(query.operands[0]):
+                return True
+        origin: Value | None = init
+        while origin is not None and not (origin.op and "sizes" in origin.op.static_lists):
+            origin = _shape_source(origin)
+        sizes = origin.op.lists["sizes"] if origin and origin.op else []
+        return len(sizes) == carried.rank and sizes[dim] is size
+
+    return same(loop.body.terminator.operands[position])
+
+
+def _is_size_type(value: Value) -> bool:
+    return isinstance(value.type, ScalarType) and not value.type.is_float
+
+
+def _looseness(size: Expr) -> tuple[bool, float]:
+    bound = upper_bound(size)
+    return size.constant is None, math.inf if bound is None else bound
+
+
+def origin_of(unknown: object) -> Origin:
+    assert isinstance(unknown, Var) and isinstance(unknown.source, Origin), unknown
+    return unknown.source
+
+
+def _is_known_outside(expr: Expr, op: Op) -> bool:
+    return not any(op.contains(origin_of(leaf).value) for leaf in expr.leaves())
+
+
+def evaluate_integer(
+    value: Value, of: Callable[[Index], Expr], shape: Callable[[Value], Shape]
+) -> Expr | None:
+    """An op's integer result in terms of its operands, if that is an expression that cannot wrap around."""
+    op = value.op
+    assert op is not None
+    if not _is_size_type(value):
+        return None
+    if op.name == "arith.constant":
+        return as_expr(op.attrs["value"])
+    if op.name == "tensor.dim":
+        dim = of(op.operands[1]).constant
+        return shape(op.operands[0])[dim] if dim is not None and 0 <= dim < op.operands[0].rank else None
+    if not op.name.startswith(("arith.", "affine.")) or not all(map(_is_size_type, op.operands)):
+        return None
+    expr = _apply(op, value.position, [of(operand) for operand in op.fixed_operands], of)
+    if expr is None or len(expr.terms) > _MAX_TERMS:
+        return None
+    expr = simplify(expr)
+    return expr if op.name.startswith("affine.") or _cannot_wrap(expr, value.element) else None
+
+
+def _cannot_wrap(expr: Expr, type: ScalarType) -> bool:
+    lower, upper = lower_bound(expr), upper_bound(expr)
+    if lower is not None and upper is not None:
+        half = 2 ** (type.bits - 1)
+        return (lower >= 0 and upper <= 1) if type is I1 else (-half <= lower and upper < half)
+    # Sizes and positions stay far below 2^63, so small multiples of them do too; data need not.
+    if type.bits < 64 or any(abs(coefficient) >= 2**24 for coefficient in expr.terms.values()):
+        return False
+    return expr.atom is not None or all(map(_is_size, expr.leaves()))
+
+
+def _is_size(unknown: object) -> bool:
+    if not isinstance(unknown, Var):
+        return False
+    is_argument = isinstance(unknown.source, Origin) and unknown.source.value.op is None
+    return bool(unknown.lower) or (is_argument and origin_of(unknown).value.element.name == "index")
+
+
+def _apply(op: Op, position: int, args: list[Expr], of: Callable[[Index], Expr]) -> Expr | None:
+    kind = op.name.partition(".")[2]
+    if "map" in op.attrs:
+        results = op.attrs["map"](*args)
+        return maximum(*results) if kind == "max" else minimum(*results)
+    if "basis" in op.static_lists:
+        basis = [of(size) for size in op.lists["basis"]]
+        if kind == "linearize_index":
+            return linearize(args, [ONE, *basis][-len(args) :])
+        return delinearize(args[0], [ONE, *basis][-len(op.results) :])[position]
+    if kind == "select":
+        return None if args[0].constant is None else args[1 if args[0].constant else 2]
+    if op.operands[0].type is I1:
+        return _apply_boolean(kind, args)
+    natural = all(map(is_nonnegative, args))
+    match kind, args:
+        case "index_cast" | "extsi" | "trunci", [a]:
+            return a
+        case "index_castui" | "extui", [a] if natural:
+            return a
+        case "addi", [a, b]:
+            return a + b
+        case "subi", [a, b]:
+            return a - b
+        case "muli", [a, b]:
+            return a * b
+        case _, [a, b] if kind in ("minsi", "maxsi") or (kind in ("minui", "maxui") and natural):
+            return minimum(a, b) if kind.startswith("min") else maximum(a, b)
+        case "cmpi", [a, b] if natural or not op.attrs["predicate"].startswith("u"):
+            return _decide(op.attrs["predicate"][-2:], a - b)
+        case _, [a, b] if is_nonnegative(b - 1):
+            if kind == "floordivsi" or (kind in ("divsi", "divui") and natural):
+                return a // b
+            if kind == "ceildivsi" or (kind == "ceildivui" and natural):
+                return a.ceildiv(b)
+            if kind in ("remsi", "remui") and natural:
+                return a % b
+    return None
+
+
+def _apply_boolean(kind: str, args: list[Expr]) -> Expr | None:
+    if kind in ("extui", "index_castui"):
+        return args[0]
+    if kind in ("andi", "ori"):
+        deciding = ZERO if kind == "andi" else ONE
+        open_args = [arg for arg in args if arg.constant is None]
+        if deciding in args:
+            return deciding
+        return None if len(open_args) > 1 else open_args[0] if open_args else 1 - deciding
+    return None
+
+
+def _decide(relation: str, difference: Expr) -> Expr | None:
+    if relation in ("eq", "ne"):
+        if difference.constant == 0:
+            return as_expr(relation == "eq")
+        differs = is_nonnegative(difference - 1) or is_nonnegative(-difference - 1)
+        return as_expr(relation == "ne") if differs else None
+    slack = {"ge": difference, "gt": difference - 1, "le": -difference, "lt": -difference - 1}[relation]
+    return ONE if is_nonnegative(slack) else ZERO if is_nonnegative(-slack - 1) else None

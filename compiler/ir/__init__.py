@@ -1,0 +1,1 @@
+"""The one IR that every stage reads and writes."""

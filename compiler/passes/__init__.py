@@ -1,0 +1,1 @@
+"""IR-to-IR rewrites that bring a function to normal form."""
