@@ -1,0 +1,158 @@
+"""The `@triton.jit` helpers that kernels call. A generated module carries the ones it uses, as source."""
+
+from __future__ import annotations
+
+import functools
+import re
+
+from tilewright.compiler.ir.scalar_table import ROWS, Reads, ScalarOp, templates
+
+# Two blank lines separate definitions. None may trap or loop for long on any input: masked lanes hold garbage.
+_LIBRARY = '''
+def floordiv(a, b):
+    """Rounds down, for b > 0. Triton's // rounds toward zero."""
+    quotient = tl.where(a < 0, -1 - a, a) // b
+    return tl.where(a < 0, -1 - quotient, quotient)
+
+
+def floormod(a, b):
+    """In [0, b), for b > 0."""
+    return a - floordiv(a, b) * b
+
+
+def divide_down(a, b):
+    quotient = a // b
+    return tl.where((quotient * b != a) & ((a < 0) != (b < 0)), quotient - 1, quotient)
+
+
+def divide_up(a, b):
+    quotient = a // b
+    return tl.where((quotient * b != a) & ((a < 0) == (b < 0)), quotient + 1, quotient)
+
+
+def multiply_high(a, b):
+    """The upper half of the double-width product, signed or unsigned as the operands are."""
+    if a.dtype.primitive_bitwidth < 64:
+        high = (a.to(tl.int64) * b.to(tl.int64)) >> a.dtype.primitive_bitwidth
+    else:
+        high = tl.umulhi(a.to(tl.uint64), b.to(tl.uint64)).to(a.dtype)
+        if a.dtype.is_int_signed():
+            high -= tl.where(a < 0, b, 0) + tl.where(b < 0, a, 0)
+    return high.to(a.dtype)
+
+
+def integer_power(base, exponent):
+    """A negative exponent gives 0, unless the base is 1 or -1."""
+    square, bits = tl.broadcast(base, exponent)
+    power = tl.where((bits < 0) & (square != 1) & (square != -1), 0, 1).to(base.dtype)
+    for _ in range(base.dtype.primitive_bitwidth - 1):
+        power = tl.where((bits & 1) != 0, power * square, power)
+        square *= square
+        bits = (bits >> 1).to(base.dtype)
+    return power
+
+
+def count_ones(x):
+    """Of an unsigned integer."""
+    n = x.to(tl.uint64)
+    n -= (n >> 1) & 0x5555555555555555
+    n = (n & 0x3333333333333333) + ((n >> 2) & 0x3333333333333333)
+    n = (n + (n >> 4)) & 0x0F0F0F0F0F0F0F0F
+    return ((n * 0x0101010101010101) >> 56).to(x.dtype)
+
+
+def count_trailing_zeros(x):
+    below_lowest_one = (x - 1) ^ ((x - 1) & x)
+    return count_ones(below_lowest_one)
+
+
+def count_leading_zeros(x):
+    smeared = x.to(tl.uint64)
+    for step in tl.static_range(6):
+        smeared |= smeared >> (1 << step)
+    return (x.dtype.primitive_bitwidth - count_ones(smeared)).to(x.dtype)
+
+
+def round_half_away(x):
+    whole = libdevice.trunc(x)
+    return libdevice.copysign(tl.abs(whole) + (tl.abs(x - whole) >= 0.5).to(x.dtype), x)
+
+
+def cube_root(x):
+    """AMD's libdevice has no cbrt. One Newton step makes up for the rounding of the exponent."""
+    size = tl.abs(x)
+    root = libdevice.pow(size, tl.full([], 1 / 3, x.dtype))
+    refined = root + (size / (root * root) - root) / 3
+    return libdevice.copysign(tl.where((size > 0) & (size < float("inf")), refined, root), x)
+
+
+def float_power(base, exponent):
+    """The sign comes from the integer exponent, whose lowest bit a float may not hold."""
+    size = libdevice.pow(tl.abs(base), exponent.to(base.dtype))
+    return tl.where((exponent & 1) != 0, libdevice.copysign(size, base), size)
+
+
+def to_float8(x, dtype: tl.constexpr):
+    """Overflows to infinity, or to NaN in a type without one. The hardware's conversion saturates."""
+    if dtype == tl.float8e5:
+        overflows, beyond = tl.abs(x) >= 61440, 0x7C
+    else:
+        overflows, beyond = tl.abs(x) > 464, 0x7F
+    bits = x.to(tl.float32).to(dtype).to(tl.uint8, bitcast=True)
+    return tl.where(overflows, (bits & 0x80) | beyond, bits).to(tl.uint8).to(dtype, bitcast=True)
+
+
+def round_directed(x, nearest, bits: tl.constexpr, mode: tl.constexpr):
+    """Turn `nearest`, which is `x` in a narrower type, into the neighbour of `x` that `mode` asks for."""
+    size, pattern = tl.abs(x), nearest.to(bits, bitcast=True)
+    went_out = (size < float("inf")) & ~(tl.abs(nearest.to(tl.float32)) <= size)
+    inner = pattern - went_out.to(bits)
+    below = size - tl.abs(inner.to(nearest.dtype, bitcast=True).to(tl.float32))
+    outer = inner + (below > 0).to(bits)
+    if mode == "toward_zero":
+        chosen = inner
+    elif mode == "upward":
+        chosen = tl.where(x > 0, outer, inner)
+    elif mode == "downward":
+        chosen = tl.where(x > 0, inner, outer)
+    else:
+        above = tl.abs(outer.to(nearest.dtype, bitcast=True).to(tl.float32)) - size
+        chosen = tl.where(above == below, outer, pattern)
+    return chosen.to(nearest.dtype, bitcast=True)
+'''
+
+_COMMENT_STRING_OR_NAME = re.compile(r'#.*|"""[\s\S]*?"""|"(?:\\.|[^"\\\n])*"|\'(?:\\.|[^\'\\\n])*\'|\.?\w+')
+
+
+def combiner_name(row: ScalarOp) -> str:
+    """The helper that applies `row` to two operands, for `tl.reduce` and `tl.associative_scan`."""
+    return f"combine_{row.name.partition('.')[2]}"
+
+
+def _combiner(row: ScalarOp) -> str:
+    note = "  # of unsigned operands" if row.reads is Reads.UNSIGNED else ""
+    return f"def {combiner_name(row)}(a, b):\n    return {templates(row.triton)[0].format('a', 'b')}{note}"
+
+
+_SOURCES = {
+    text[len("def ") : text.index("(")]: text
+    for text in [*_LIBRARY.strip().split("\n\n\n"), *(_combiner(row) for row in ROWS if row.identity)]
+}
+
+NAMES = frozenset(_SOURCES)
+"""No kernel or variable of a generated module may take one of these."""
+
+
+def _mentioned(source: str) -> frozenset[str]:
+    return NAMES.intersection(_COMMENT_STRING_OR_NAME.findall(source))
+
+
+@functools.cache
+def _needed_by(name: str) -> frozenset[str]:
+    return frozenset([name]).union(*map(_needed_by, _mentioned(_SOURCES[name]) - {name}))
+
+
+def definitions(source: str) -> str:
+    """The helpers that `source` calls, and those that they call. Each ends in two blank lines."""
+    needed = frozenset[str]().union(*map(_needed_by, _mentioned(source)))
+    return "".join(f"@triton.jit\n{text}\n\n\n" for name, text in _SOURCES.items() if name in needed)

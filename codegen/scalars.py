@@ -1,0 +1,259 @@
+"""Spells scalar ops, constants, reductions and scans in Triton, and integer ops in host Python.
+
+An operand is a name or a postfix expression. In a kernel it is a tensor of any broadcastable shape, whose
+dtype is its element type's `widened`. What comes back is an expression that may need parentheses.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from tilewright.codegen.device_functions import combiner_name
+from tilewright.compiler.ir.attributes import Scalar
+from tilewright.compiler.ir.core import Op, Value
+from tilewright.compiler.ir.ops import constant_of
+from tilewright.compiler.ir.scalar_ops import directed_rounding, on_host, row_for, row_of
+from tilewright.compiler.ir.scalar_table import SMALLEST_NORMAL, Reads, ScalarOp, templates
+from tilewright.compiler.ir.types import F32, F64, I1, I8, INDEX, ScalarType
+
+_POWERS = ("math.powf", "math.fpowi", "math.ipowi")
+_SMALL_POWERS = {1: "{0}", 2: "{0} * {0}", 3: "{0} * {0} * {0}", 4: "({0} * {0}) * ({0} * {0})"}
+_RECIPROCAL_POWERS = {-1: "1.0 / {0}", -2: "1.0 / ({0} * {0})"}
+_SUMS = ("arith.addf", "arith.addi")
+_BUILTIN_REDUCTIONS = {
+    **dict.fromkeys(_SUMS, "tl.sum"),
+    **dict.fromkeys(("arith.maxnumf", "arith.maxsi", "arith.maxui"), "tl.max"),
+    **dict.fromkeys(("arith.minnumf", "arith.minsi", "arith.minui"), "tl.min"),
+}
+
+
+def render(op: Op, operands: Sequence[str], exact: bool) -> list[str]:
+    """An expression for each result. With `exact`, no op is left to the GPU's approximate instructions."""
+    row = row_of(op)
+    if row.signature.form == "cast":
+        return [_cast(op, row, operands[0])]
+    if multiplications := _constant_power(op, exact):
+        return [multiplications.format(operands[0])]
+    types = [operand.element for operand in op.operands]
+    return _apply(row, types, operands, exact)
+
+
+def yields_storage_type(op: Op) -> bool:
+    """Whether `render` gives a result of a narrow float type as that type, and not widened."""
+    type = op.results[0].element
+    return type is not type.widened and row_of(op).signature.form == "cast" and op.name != "arith.extf"
+
+
+def literal(value: Scalar, type: ScalarType) -> str:
+    """A tensor of rank 0."""
+    held = type.widened
+    if _is_negative_zero(value):  # Triton turns the literal into +0.0
+        return f"tl.full([], -(2**{held.bits - 1}), tl.int{held.bits}).to({_dtype(held)}, bitcast=True)"
+    return f"tl.full([], {_number(value, held)}, {_dtype(held)})"
+
+
+def bare_literal(op: Op, position: int, value: Scalar) -> str | None:
+    """A Python number that may stand for an operand of `op`, provided that the others are tensors."""
+    type = op.operands[position].element.widened
+    is_exponent = position == 1 and _constant_power(op, exact=True)  # which `render` leaves out
+    if not (row_of(op).literals or is_exponent) or not _keeps_type_and_value(value, type):
+        return None
+    text = _number(value, type)
+    return f"({text})" if text.startswith("-") else text
+
+
+def combine(name: str, type: ScalarType, a: str, b: str) -> str:
+    """One step of a reduction by the op `name`."""
+    return _apply(row_for(name, type), [type, type], [a, b], exact=False)[0]
+
+
+def reduce(name: str, type: ScalarType, block: str, axis: int) -> str:
+    """`block` combined along `axis`, which is dropped."""
+    row = row_for(name, type)
+    return _along_axis(row, type, block, axis, _BUILTIN_REDUCTIONS.get(row.name), "tl.reduce")
+
+
+def scan(name: str, type: ScalarType, block: str, axis: int) -> str:
+    """The inclusive running combination of `block` along `axis`."""
+    row = row_for(name, type)
+    builtin = "tl.cumsum" if row.name in _SUMS else None
+    return _along_axis(row, type, block, axis, builtin, "tl.associative_scan")
+
+
+def _along_axis(
+    row: ScalarOp, type: ScalarType, block: str, axis: int, builtin: str | None, general: str
+) -> str:
+    is_unsigned = row.reads is Reads.UNSIGNED
+    block = _read(_postfix(block), type, row.reads) if is_unsigned else block
+    text = f"{builtin}({block}, {axis})" if builtin else f"{general}({block}, {axis}, {combiner_name(row)})"
+    is_promoted = builtin is not None and type.widened.bits < 32
+    return f"{text}.to({_dtype(type)})" if is_unsigned or is_promoted else text
+
+
+def _apply(row: ScalarOp, types: Sequence[ScalarType], operands: Sequence[str], exact: bool) -> list[str]:
+    column = row.exact if exact and row.exact and types[0].widened is F32 else row.triton
+    read = [_read(operand, type, row.reads) for operand, type in zip(operands, types, strict=True)]
+    texts = [template.format(*read, tiny=SMALLEST_NORMAL.get(types[0])) for template in templates(column)]
+    if types[0].is_float or row.reads is Reads.BITS or row.signature.form == "compare":
+        return texts
+    if types[0] is I1:
+        return [_low_bit(text) for text in texts]
+    if row.reads is Reads.SIGNED:
+        return texts
+    results = zip(texts, row.signature.result_types(types), strict=True)
+    return [text if type is I1 else f"{_postfix(text)}.to({_dtype(type)})" for text, type in results]
+
+
+def _read(operand: str, type: ScalarType, reads: Reads) -> str:
+    """`operand` in the dtype that gives it the signedness that a row asks for."""
+    if type.is_float or reads is Reads.BITS:
+        return operand
+    if reads is Reads.UNSIGNED:
+        return f"{operand}.to({_unsigned(type)})"
+    return f"(-{operand}.to(tl.int8))" if type is I1 else operand
+
+
+def _cast(op: Op, row: ScalarOp, operand: str) -> str:
+    old, new = op.operands[0].element, op.result.element
+    if op.name == "arith.bitcast":
+        stored = operand if old is old.widened else _to_float(operand, F32, old)
+        return templates(row.triton)[0].format(stored, to=_dtype(new))
+    if new is I1:
+        return _low_bit(f"{operand}.to(tl.int32)" if old.is_float else operand)
+    held = new.widened if op.name == "arith.extf" else new
+    if old.widened.triton == held.triton:
+        return operand
+    # Triton already extends an i1 with zeros.
+    text = operand if old is I1 and row.reads is Reads.UNSIGNED else _read(operand, old, row.reads)
+    if new.is_float:
+        nearest, mode = _to_float(text, old.widened, held), directed_rounding(op)
+        return f'round_directed({text}, {nearest}, {_unsigned(new)}, "{mode}")' if mode else nearest
+    if old.is_float and row.reads is Reads.UNSIGNED:
+        text = f"{text}.to({_unsigned(new)})"
+    return templates(row.triton)[0].format(text, to=_dtype(new))
+
+
+def _to_float(operand: str, old: ScalarType, new: ScalarType) -> str:
+    if new.bits > 8:
+        return f"{operand}.to({_dtype(new)})"
+    return f"to_float8({operand if old.is_float else f'{operand}.to(tl.float32)'}, {_dtype(new)})"
+
+
+def _constant_power(op: Op, exact: bool) -> str | None:
+    """The template that raises to a small constant power by multiplying."""
+    exponent = (
+        constant_of(op.operands[1]) if op.name in _POWERS and op.operands[1].element is not I1 else None
+    )
+    if exponent is None or not float(exponent).is_integer():
+        return None
+    may_divide = op.result.element.is_float and not exact
+    return (_SMALL_POWERS | _RECIPROCAL_POWERS if may_divide else _SMALL_POWERS).get(int(exponent))
+
+
+def _keeps_type_and_value(value: Scalar, type: ScalarType) -> bool:
+    """Some Triton ops make a Python number an i32 or an f32 before they look at the other operand."""
+    if not type.is_float:
+        return type.bits >= 32 and abs(value) < 2**31
+    if value == 0 or math.isinf(value):
+        return not _is_negative_zero(value)
+    return SMALLEST_NORMAL[F32] <= abs(value) < 2.0**127 and float(np.float32(value)) == value
+
+
+def _number(value: Scalar, type: ScalarType) -> str:
+    """The shortest text that rounds to `value` in `type`."""
+    if not type.is_float:
+        return str(int(value))
+    if not math.isfinite(value):
+        return f'float("{value}")'
+    if type is F64:
+        return repr(float(value))
+    short = float(str(np.float32(value)))
+    # Triton judges a literal's range before it rounds it, so the extremes are spelled in full.
+    is_safe = np.float32(short) == np.float32(value) and SMALLEST_NORMAL[F32] < abs(value) < 2.0**127
+    return repr(short if is_safe else float(value))
+
+
+def _is_negative_zero(value: Scalar) -> bool:
+    return value == 0 and math.copysign(1, value) < 0
+
+
+def _dtype(type: ScalarType) -> str:
+    return f"tl.{type.triton}"
+
+
+def _unsigned(type: ScalarType) -> str:
+    return f"tl.uint{max(type.bits, I8.bits)}"
+
+
+def _low_bit(text: str) -> str:
+    return f"({_postfix(text)} & 1) != 0"
+
+
+def _postfix(text: str) -> str:
+    """`text`, in parentheses if an operator stands outside all of its brackets."""
+    outside, removed = text, 1
+    while removed:
+        outside, removed = re.subn(r"\([^()]*\)|\[[^][]*\]", "", outside)
+    return text if re.fullmatch(r"[\w.]*", outside) else f"({text})"
+
+
+_DIVISIONS = frozenset(
+    f"arith.{name}" for name in ("divsi", "divui", "remsi", "remui", "floordivsi", "ceildivsi", "ceildivui")
+)
+_KEEP_SIZES = _DIVISIONS | {"arith.index_cast", "arith.addi", "arith.muli", "arith.maxsi", "arith.minsi"}
+_ON_SIZES = {"arith.divsi": "arith.divui", "arith.remsi": "arith.remui"}
+
+
+def host_expression(op: Op, operands: Sequence[str]) -> str | None:
+    """Python that computes `op` on ints, or None if the op belongs in a kernel.
+
+    Arithmetic on `index` is taken not to overflow. Dividing by zero, which MLIR leaves undefined, divides by 1.
+    """
+    if not on_host(op):
+        return None
+    of_sizes, type = all(map(_is_size, op.operands)), op.result.element
+    row = row_for(_ON_SIZES[op.name], type) if of_sizes and op.name in _ON_SIZES else row_of(op)
+    read = [_host_read(_postfix(text), v, row.reads) for text, v in zip(operands, op.operands, strict=True)]
+    if op.name in _DIVISIONS and not constant_of(op.operands[1]):
+        read[1] = f"({read[1]} or 1)"
+    assert isinstance(row.python, str)
+    text = row.python.format(*read)
+    is_unsigned = row.reads is Reads.UNSIGNED
+    if row.signature.form == "cast":
+        old = op.operands[0].element
+        overflows = type.bits < old.bits or (is_unsigned and type.bits == old.bits and not of_sizes)
+    elif type is I1:
+        overflows = row.reads is Reads.SIGNED and row.signature.form != "compare"
+    else:
+        overflows = row.wraps and (
+            op.name == "arith.shli" or (not of_sizes and (is_unsigned or type is not INDEX))
+        )
+    return _wrapped(text, type) if overflows else text
+
+
+def _host_read(operand: str, value: Value, reads: Reads) -> str:
+    type = value.element
+    if type is I1:
+        return f"(-{operand})" if reads is Reads.SIGNED else operand
+    return f"({operand} % 2**{type.bits})" if reads is Reads.UNSIGNED and not _is_size(value) else operand
+
+
+def _wrapped(text: str, type: ScalarType) -> str:
+    half = f"2**{type.bits - 1}"
+    return f"{_postfix(text)} & 1" if type is I1 else f"({_postfix(text)} + {half}) % 2**{type.bits} - {half}"
+
+
+def _is_size(value: Value, depth: int = 3) -> bool:
+    """Whether a short look shows `value` to be made of tensor sizes: not negative, and far from overflow."""
+    if (constant := constant_of(value)) is not None:
+        return 0 <= constant < 2**31 and value.element is not I1
+    op = value.op
+    if op is None or value.element.bits < 64:
+        return False
+    if op.name in _KEEP_SIZES and depth:
+        return all(_is_size(operand, depth - 1) for operand in op.operands)
+    return op.name == "tensor.dim"
