@@ -6,8 +6,10 @@ A bound is found by replacing one atom at a time, the newest first, with one of 
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator
-from functools import lru_cache
+from functools import wraps
+from typing import TypeVar
 
 from tilewright.compiler.ir.affine import (
     ZERO,
@@ -22,18 +24,35 @@ from tilewright.compiler.ir.affine import (
     minimum,
 )
 
-_CACHE_SIZE = 1 << 15
 _STEPS = 200  # of one search, which nested min and max would otherwise make exponential
 
 Keep = Callable[[Atom], bool]
+T = TypeVar("T")
+
+
+def _remembered(function: Callable[[Expr], T]) -> Callable[[Expr], T]:
+    """Keeps each answer on the expression's newest unknown, so that it is freed with the program."""
+
+    @wraps(function)
+    def lookup(expr: Expr) -> T:
+        unknown = expr.newest
+        if unknown is None:
+            return function(expr)
+        facts: dict[object, T] = unknown.facts
+        key = function, expr
+        if key not in facts:
+            facts[key] = function(expr)
+        return facts[key]
+
+    return lookup
 
 
 class _Search:
-    def __init__(self, keep: Keep) -> None:
+    def __init__(self, keep: Keep | None) -> None:
         self.keep, self.steps = keep, _STEPS
 
     def upper(self, expr: Expr) -> Expr | None:
-        unwanted = [atom for atom in expr.atoms() if not all(map(self.keep, atom.expr.leaves()))]
+        unwanted = [atom for atom in expr.atoms() if not (self.keep and all(map(self.keep, atom.leaves)))]
         if not unwanted:
             return expr
         self.steps -= 1
@@ -41,6 +60,11 @@ class _Search:
             return None
         atom = max(unwanted, key=_novelty)
         factor, rest = expr.split_multiple(atom.expr)
+        if isinstance(atom, Call) and atom.function == "floordiv" and factor.constant is None:
+            left, right = atom.arguments
+            times, remainder = factor.split_multiple(right)
+            if right.constant is None and remainder == ZERO:  # `right * (left floordiv right)`, exactly
+                return self.upper(rest + times * (left - left % right))
         rising = is_nonnegative(factor)
         if not rising and not is_nonnegative(-factor):
             return None
@@ -79,8 +103,7 @@ class _Search:
 
 
 def _novelty(atom: Atom) -> tuple[int, int]:
-    serials = [leaf.serial for leaf in atom.expr.leaves() if isinstance(leaf, Var)]
-    return max(serials, default=-1), len(repr(atom.key)) if isinstance(atom, Call) else 0
+    return atom.newest.serial if atom.newest else -1, atom.weight
 
 
 def symbolic_upper_bound(expr: Expr, keep: Keep) -> Expr | None:
@@ -94,12 +117,13 @@ def symbolic_lower_bound(expr: Expr, keep: Keep) -> Expr | None:
     return None if bound is None else -bound
 
 
-@lru_cache(_CACHE_SIZE)
+@_remembered
 def upper_bound(expr: Expr) -> int | None:
-    bound = _Search(lambda _: False).upper(expr)
+    bound = _Search(None).upper(expr)
     return None if bound is None else bound.constant
 
 
+@_remembered
 def lower_bound(expr: Expr) -> int | None:
     bound = upper_bound(-expr)
     return None if bound is None else -bound
@@ -120,7 +144,7 @@ def are_equal(left: Expr, right: Expr) -> bool:
     return left == right or (is_nonnegative(left - right) and is_nonnegative(right - left))
 
 
-@lru_cache(_CACHE_SIZE)
+@_remembered
 def simplify(expr: Expr) -> Expr:
     """An equal expression, without the `min`, `max`, `floordiv` and `mod` that bounds prove needless."""
     if not any(isinstance(atom, Call) for atom in expr.atoms()):
@@ -142,14 +166,35 @@ def _simplify_call(atom: Call) -> Expr:
     if is_within(rest, right):
         return quotient if atom.function == "floordiv" else rest
     # (g * a + b) divided by g * n, where 0 <= b < g, is a divided by n.
-    if (divisor := right.constant) is not None and divisor > 0:
-        for common in sorted({math.gcd(c, divisor) for c in rest.terms.values()} - {1}, reverse=True):
-            high, low = rest.split_multiple(as_expr(common))
-            if is_within(low, common):
-                if atom.function == "floordiv":
-                    return quotient + simplify(high // (divisor // common))
-                return simplify(high % (divisor // common)) * common + low
+    for common in _common_factors(rest, right):
+        high, low = rest.split_multiple(common)
+        if is_within(low, common):
+            times = right.split_multiple(common)[0]
+            if atom.function == "floordiv":
+                return quotient + simplify(high // times)
+            return simplify(high % times) * common + low
+    # `(e mod (n * m)) floordiv n` is `(e floordiv n) mod m`, the form that `delinearize` gives.
+    if atom.function == "floordiv" and isinstance(inner := left.atom, Call) and inner.function == "mod":
+        times, remainder = inner.arguments[1].split_multiple(right)
+        if remainder == ZERO:
+            return simplify(inner.arguments[0] // right % times)
     return call(atom.function, arguments)
+
+
+def _common_factors(expr: Expr, divisor: Expr) -> list[Expr]:
+    """What each term of `expr` shares with a divisor of one term, the largest first."""
+    if len(divisor.terms) != 1:
+        return []
+    ((factors, scale),) = divisor.terms.items()
+    shared = {
+        (
+            tuple((Counter(factors) & Counter(monomial)).elements()) if factors else (),
+            math.gcd(c, scale),
+        ): None
+        for monomial, c in expr.terms.items()
+    }
+    largest_first = sorted(shared, key=lambda term: (len(term[0]), term[1]), reverse=True)
+    return [Expr({monomial: c}) for monomial, c in largest_first if scale > 0 and (monomial or c > 1)]
 
 
 def _rejoin(expr: Expr) -> Expr:

@@ -71,7 +71,7 @@ def tiles_cover(nest: Sequence[Loop], tile: Sequence[Part], shape: Sequence[Expr
 
 
 def iterations_are_disjoint(loop: Loop, write: Slice, sizes: Sizes) -> bool:
-    """Whether no two iterations of `loop` touch one element through `write`, which may be in an inner loop."""
+    """Whether no two iterations of `loop` touch one element through `write`, at any depth within it."""
     tile = parts_of(write, sizes)
     return not loop.attrs.get("unsigned") and all(
         is_nonnegative(1 - variable.trips) or any(_separates(variable, part, loop) for part in tile)

@@ -8,20 +8,20 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache, cached_property, lru_cache
 from typing import Any
 
 _serials = itertools.count()
 
 
 class _Keyed:
-    """Compared, ordered and hashed by a nested tuple that is computed once."""
+    """Compared and ordered by a nested tuple. The hash comes from those of the parts, in constant time."""
 
     __slots__ = ("_hash", "key")
-
-    def __init__(self, key: tuple[Any, ...]) -> None:
-        self.key, self._hash = key, hash(key)
+    _hash: int
+    key: tuple[Any, ...]
 
     def __hash__(self) -> int:
         return self._hash
@@ -31,11 +31,13 @@ class _Keyed:
 
 
 class Atom(_Keyed):
-    __slots__ = ()
+    newest: Var | None = None  # the last unknown to be created, at any depth
+    weight = 1  # the number of atoms at any depth, with repeats
 
-    @property
-    def expr(self) -> Expr:
-        return Expr({(self,): 1})
+    def __init__(self, key: tuple[Any, ...], hashed: object = None) -> None:
+        self.key, self._hash = key, hash(hashed or key)
+        self.expr = Expr({(self,): 1})
+        self.leaves: tuple[Atom, ...] = (self,)
 
 
 class Dim(Atom):
@@ -68,7 +70,8 @@ class Var(Atom):
     ) -> None:
         self.serial = next(_serials)
         super().__init__((2, self.serial))
-        self.name, self.source = name, source
+        self.name, self.source, self.newest = name, source, self
+        self.facts: dict[object, Any] = {}  # what is known of expressions whose newest unknown this is
         self.lower, self.upper = tuple(map(as_expr, lower)), tuple(map(as_expr, upper))
 
     def __str__(self) -> str:
@@ -80,7 +83,11 @@ class Call(Atom):
 
     def __init__(self, function: str, arguments: Iterable[Expr]) -> None:
         self.function, self.arguments = function, tuple(arguments)
-        super().__init__((3, function, tuple(argument.key for argument in self.arguments)))
+        key = (3, function, tuple(argument.key for argument in self.arguments))
+        super().__init__(key, (function, self.arguments))
+        self.leaves = tuple(dict.fromkeys(leaf for argument in self.arguments for leaf in argument.leaves()))
+        self.newest = _newest(self.leaves)
+        self.weight = 1 + sum(argument.weight for argument in self.arguments)
 
     def __str__(self) -> str:
         if self.function in ("min", "max"):
@@ -98,9 +105,11 @@ class Expr(_Keyed):
     __slots__ = ("terms",)
 
     def __init__(self, terms: Mapping[Monomial, int]) -> None:
-        keyed = sorted((not m, tuple(atom.key for atom in m), c, m) for m, c in terms.items() if c)
+        keyed = [(not m, tuple([atom.key for atom in m]), c, m) for m, c in terms.items() if c]
+        keyed.sort()
         self.terms: dict[Monomial, int] = {entry[3]: entry[2] for entry in keyed}
-        super().__init__(tuple(entry[1:3] for entry in keyed))
+        self.key = tuple([entry[1:3] for entry in keyed])
+        self._hash = hash(tuple(self.terms.items()))
 
     @property
     def offset(self) -> int:
@@ -124,23 +133,23 @@ class Expr(_Keyed):
         """The position of the `Dim` that this expression is, if it is one."""
         return atom.position if isinstance(atom := self.atom, Dim) else None
 
+    @property
+    def newest(self) -> Var | None:
+        return _newest(atom for monomial in self.terms for atom in monomial)
+
+    @property
+    def weight(self) -> int:
+        return sum(atom.weight for monomial in self.terms for atom in monomial)
+
     def atoms(self) -> list[Atom]:
-        return list(dict.fromkeys(atom for monomial in self.terms for atom in monomial))
+        return list({atom: None for monomial in self.terms for atom in monomial})
 
     def leaves(self) -> list[Atom]:
         """The dims, symbols and unknowns at any depth."""
-        return list(dict.fromkeys(self._leaves()))
-
-    def _leaves(self) -> Iterator[Atom]:
-        for atom in self.atoms():
-            if isinstance(atom, Call):
-                for argument in atom.arguments:
-                    yield from argument._leaves()
-            else:
-                yield atom
+        return list({leaf: None for monomial in self.terms for atom in monomial for leaf in atom.leaves})
 
     def dims(self) -> set[int]:
-        return {leaf.position for leaf in self._leaves() if isinstance(leaf, Dim)}
+        return {leaf.position for leaf in self.leaves() if isinstance(leaf, Dim)}
 
     def map_atoms(self, image: Callable[[Atom], Operand]) -> Expr:
         """Replace each outermost atom."""
@@ -172,10 +181,19 @@ class Expr(_Keyed):
         return Expr(quotient), Expr(rest)
 
     def __add__(self, other: Operand) -> Expr:
-        return total((self, other))
+        return self._plus(other, 1)
 
     def __sub__(self, other: Operand) -> Expr:
-        return self + -other
+        return self._plus(other, -1)
+
+    def _plus(self, other: Operand, sign: int) -> Expr:
+        added = other.terms if isinstance(other, Expr) else {(): other} if other else {}
+        if not added:
+            return self
+        terms = dict(self.terms)
+        for monomial, coefficient in added.items():
+            terms[monomial] = terms.get(monomial, 0) + sign * coefficient
+        return Expr(terms)
 
     def __rsub__(self, other: Operand) -> Expr:
         return -self + other
@@ -186,6 +204,10 @@ class Expr(_Keyed):
     def __mul__(self, other: Operand) -> Expr:
         if isinstance(other, int):
             return self if other == 1 else Expr({m: c * other for m, c in self.terms.items()})
+        if (scale := other.constant) is not None:
+            return self * scale
+        if (scale := self.constant) is not None:
+            return other * scale
         terms: dict[Monomial, int] = {}
         for (left, a), (right, b) in itertools.product(self.terms.items(), other.terms.items()):
             monomial = tuple(sorted(left + right, key=lambda atom: atom.key))
@@ -202,10 +224,10 @@ class Expr(_Keyed):
                 return quotient + rest.offset // scale
             if (common := math.gcd(scale, *(rest - rest.offset).terms.values())) > 1:
                 return quotient + Expr({m: c // common for m, c in rest.terms.items()}) // (scale // common)
-            if isinstance(inner := rest.atom, Call) and inner.function == "floordiv":
-                return quotient + inner.arguments[0] // (inner.arguments[1] * scale)
         elif rest.constant != 0:  # whole, so that a numerator that is not negative stays so
-            return Call("floordiv", (self, divisor)).expr
+            quotient, rest = ZERO, self
+        if isinstance(inner := rest.atom, Call) and inner.function == "floordiv":
+            return quotient + inner.arguments[0] // (inner.arguments[1] * divisor)
         return quotient if rest.constant == 0 else quotient + Call("floordiv", (rest, divisor)).expr
 
     def __mod__(self, other: Operand) -> Expr:
@@ -240,6 +262,14 @@ Operand = Expr | int
 ZERO, ONE = Expr({}), Expr({(): 1})
 
 
+def _newest(atoms: Iterable[Atom]) -> Var | None:
+    found = None
+    for atom in atoms:
+        if (unknown := atom.newest) and (found is None or unknown.serial > found.serial):
+            found = unknown
+    return found
+
+
 def _grouped(expr: Expr) -> str:
     atom = expr.atom
     infix = atom is None or (isinstance(atom, Call) and atom.function in ("floordiv", "mod"))
@@ -256,9 +286,15 @@ def _without(monomial: Monomial, factors: Monomial) -> Monomial | None:
 
 
 def as_expr(value: Operand) -> Expr:
-    return value if isinstance(value, Expr) else Expr({(): int(value)})
+    return value if isinstance(value, Expr) else _constant(int(value))
 
 
+@lru_cache(1024)
+def _constant(value: int) -> Expr:
+    return Expr({(): value})
+
+
+@cache
 def dim(position: int) -> Expr:
     return Dim(position).expr
 
@@ -346,7 +382,7 @@ class AffineMap:
         """`x -> self(inner(x))`."""
         return AffineMap(inner.num_dims, self(*inner.results), inner.num_symbols)
 
-    @property
+    @cached_property
     def positions(self) -> tuple[int | None, ...]:
         """For each result, the dim that it is, or None."""
         return tuple(result.dim for result in self.results)

@@ -52,7 +52,7 @@ def fuse_into_containing_op(
 def fuse_uses(
     producer: Op, loop: Op, sizes: Sizes, *, yield_outside_uses: bool, innermost: bool
 ) -> Fused | Refusal:
-    """Leaves `producer` in place. With `innermost`, a slice that is only sliced again is not computed whole."""
+    """Leaves `producer` in place. With `innermost`, a slice that is only sliced again gets no tile."""
     if loop.contains(producer) or producer.contains(loop):
         return Refusal(f"the {producer.name} is not outside the {loop.name}", producer.span)
     if has_effects(producer):
@@ -96,7 +96,7 @@ class _Fusion:
         for use, result in dead_inits:
             loop.set_operand(use.position, inits_of(producer)[result])
         for value in producer.results:
-            _answer_size_queries(value)
+            self._answer_size_queries(value)
         groups: dict[Hashable, list[_Request]] = {}
         for use, result, destination in reads:
             for leaf in self._leaves(use) if use.op.is_attached else ():
@@ -118,6 +118,14 @@ class _Fusion:
 
     # What each use needs
 
+    def _answer_size_queries(self, tensor: Value) -> None:
+        """Take each `tensor.dim` in the loop from where the size came from, so that it needs no tile."""
+        for query in tensor.users:
+            dim = queried_dim(tensor, query.operands[1]) if query.name == "tensor.dim" else None
+            if dim is not None and self.loop.contains(query) and size_origin(tensor, dim) != (tensor, dim):
+                builder = Builder.before(query)
+                query.replace([builder.value(size_of(builder, tensor, dim))])
+
     def _leaves(self, use: Use) -> Iterator[Use]:
         """`use`, or the slices of a slice that is only sliced again, rewritten to slice its source."""
         pending = [use]
@@ -128,7 +136,7 @@ class _Fusion:
             if outer is None or not users or not all(_as_slice(u) or u.name == "tensor.dim" for u in users):
                 yield use
                 continue
-            _answer_size_queries(outer.result)
+            self._answer_size_queries(outer.result)
             for inner in filter(None, map(_as_slice, outer.result.users)):
                 window = window_of(inner, self.sizes)
                 if inner.result.rank < outer.result.rank:
@@ -229,15 +237,6 @@ def _redirect(request: _Request, tile: Value) -> None:
         rest = [part or Range(0, size) for part, size in zip(request.rest, slice.sizes, strict=True)]
         tile = read(builder, tile, rest, slice.kept_dims)
     slice.replace([builder.cast(tile, slice.result.type)])
-
-
-def _answer_size_queries(tensor: Value) -> None:
-    """Take each `tensor.dim` of `tensor` from where the size came from, so that it needs no tile."""
-    for query in tensor.users:
-        dim = queried_dim(tensor, query.operands[1]) if query.name == "tensor.dim" else None
-        if dim is not None and size_origin(tensor, dim) != (tensor, dim):
-            builder = Builder.before(query)
-            query.replace([builder.value(size_of(builder, tensor, dim))])
 
 
 def _as_slice(op: Op) -> Slice | None:

@@ -60,7 +60,7 @@ def _independent_loops(op: Structured, result: int) -> set[int]:
     loops = _own_loops(op.result_maps[result])
     for map in op.result_maps:
         loops -= {loop for expr in map.results if expr.dim is None for loop in expr.dims()}
-    # The result may read another accumulator, which a tile of a loop that it is carried along would cut short.
+    # The result may read another accumulator, whose own reduction a tile must not cut short.
     seen, pending = {result}, [result] * (len(op.results) > 1)
     while pending:
         sources = backward_slice(op, [op.yielded[pending.pop()]])

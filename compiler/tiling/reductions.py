@@ -1,4 +1,4 @@
-"""Reductions in pieces: each piece starts from the identity, and the op's own init joins once, at the merge."""
+"""Reductions in pieces: each starts from the identity, and the op's own init joins once, at the merge."""
 
 from __future__ import annotations
 

@@ -1,0 +1,139 @@
+"""Replaces a reduction with a loop that makes partial results, and an op that merges them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tilewright.compiler.analysis.reductions import combiners_of
+from tilewright.compiler.analysis.sizes import Sizes
+from tilewright.compiler.diagnostics import Refusal
+from tilewright.compiler.ir.affine import AffineMap, Expr, dim
+from tilewright.compiler.ir.builder import Builder
+from tilewright.compiler.ir.core import Index, Op, Value
+from tilewright.compiler.ir.ops import PARALLEL, Loop, Structured
+from tilewright.compiler.tiling.loops import clipped_size, threaded_forall, tiled_forall
+from tilewright.compiler.tiling.reductions import identity_init, merge_partials
+from tilewright.compiler.tiling.structured import loop_extent, set_indexing, tile_window
+from tilewright.compiler.tiling.tile import nest_for_loops
+from tilewright.compiler.tiling.windows import Range, read, size_of, write
+
+
+class SplitReduction(NamedTuple):
+    fills: list[Op]
+    partial: Structured
+    merges: list[Op]
+    loop: Loop
+
+
+def tile_reduction_using_for(op: Op, sizes: Sizes, tile_sizes: Sequence[Index]) -> SplitReduction | Refusal:
+    """Each position within a tile gets its own accumulator, so that the loop's body reduces nothing."""
+    split = _Split.of(op, tile_sizes)
+    if isinstance(split, Refusal):
+        return split
+    starts = split.identities(split.amounts)
+    loops, offsets, extents = nest_for_loops(split.builder, sizes, split.extents, split.amounts, starts)
+    inner, lanes = loops[-1], [Range(0, size) for size in extents]
+    body = Builder.before(inner.body.terminator)
+    windows = [[*[None] * init.rank, *lanes] for init in split.op.inits]
+    tiles = [read(body, carried, window) for carried, window in zip(inner.carried, windows, strict=True)]
+    partial = split.tile(body, offsets, extents, tiles)
+    lane_dims = tuple(map(dim, split.loops))
+    set_indexing(
+        partial,
+        [*partial.input_maps, *(AffineMap(m.num_dims, m.results + lane_dims) for m in partial.result_maps)],
+        [PARALLEL if loop in split.loops else kind for loop, kind in enumerate(partial.iterators)],
+    )
+    for result, carried, window in zip(partial.results, inner.carried, windows, strict=True):
+        write(result, carried, window)
+    return split.finish(partial, loops[0])
+
+
+def tile_reduction_using_forall(
+    op: Op, sizes: Sizes, num_threads: Sequence[Index], tile_sizes: Sequence[Index]
+) -> SplitReduction | Refusal:
+    """Each iteration reduces one piece. Given both lists, it reduces tiles that are dealt to it in turn."""
+    by_threads = any(count != 0 for count in num_threads)
+    split = _Split.of(op, num_threads if by_threads else tile_sizes)
+    if isinstance(split, Refusal):
+        return split
+    builder, extents, amounts = split.builder, split.extents, split.amounts
+    dealt = [size for size in tile_sizes if size != 0] if by_threads else []
+    if dealt and (len(dealt) > 1 or [d for d, size in enumerate(tile_sizes) if size != 0] != split.loops):
+        return Refusal("num_threads and tile_sizes together must name one loop, the same in both", op.span)
+    if by_threads:
+        counts = amounts
+    else:
+        counts = [builder.compute(Expr.ceildiv, *pair) for pair in zip(extents, amounts, strict=True)]
+    make = threaded_forall if by_threads else tiled_forall
+    forall, tile = make(builder, sizes, extents, amounts, split.identities(counts))
+
+    body = Builder.before(forall.body.terminator)
+    windows = [[*[None] * i.rank, *(Range(v, 1) for v in forall.induction_vars)] for i in split.op.inits]
+    own = [
+        read(body, carried, window, range(carried.rank - len(amounts)))
+        for carried, window in zip(forall.carried, windows, strict=True)
+    ]
+    if dealt:
+        first, step = (
+            body.compute(lambda a, b: a * b, n, dealt[0]) for n in (forall.induction_vars[0], counts[0])
+        )
+        loop = body.for_loop(first, extents[0], step, own)
+        inner, (offset,) = Builder.before(loop.body.terminator), loop.induction_vars
+        size = clipped_size(inner, sizes, extents[0], offset, dealt[0])
+        partial = split.tile(inner, [offset], [size], loop.carried)
+        loop.body.terminator.set_operands(partial.results)
+        pieces = loop.results
+    else:
+        partial = split.tile(body, tile.offsets, tile.sizes, own)
+        pieces = partial.results
+    for piece, carried, window in zip(pieces, forall.carried, windows, strict=True):
+        write(piece, carried, window)
+    return split.finish(partial, forall)
+
+
+class _Split:
+    """A reduction, and the loops of it that are split. A partial has one more dimension for each."""
+
+    def __init__(self, op: Structured, amounts: dict[int, Index]) -> None:
+        self.op, self.builder = op, Builder.before(op)
+        self.loops, self.amounts = list(amounts), list(amounts.values())
+        self.extents = [loop_extent(self.builder, op, loop) for loop in amounts]
+
+    @staticmethod
+    def of(op: Op, amounts: Sequence[Index]) -> _Split | Refusal:
+        if not isinstance(op, Structured) or not op.reduction_loops:
+            return Refusal(f"the {op.name} has no reduction loop", op.span)
+        split = {loop: amount for loop, amount in enumerate(amounts) if amount != 0}
+        if not split or any(isinstance(amount, int) and amount < 0 for amount in amounts):
+            return Refusal("a reduction needs a positive tile size or number of tiles", op.span)
+        if others := sorted(set(split) - set(op.reduction_loops)):
+            return Refusal(f"d{others[0]} is not a reduction loop of the {op.name}", op.span)
+        if not combiners_of(op):
+            return Refusal(f"the body of the {op.name} is not one step that can be reassociated", op.span)
+        return _Split(op, split)
+
+    def identities(self, extra_sizes: Sequence[Index]) -> list[Value]:
+        builder, starts = self.builder, []
+        for combiner, init in zip(combiners_of(self.op) or (), self.op.inits, strict=True):
+            kept = [size_of(builder, init, d) for d in range(init.rank)]
+            starts.append(identity_init(builder, combiner, [*kept, *extra_sizes]))
+        return starts
+
+    def tile(
+        self, builder: Builder, offsets: Sequence[Index], sizes: Sequence[Index], inits: Sequence[Value]
+    ) -> Structured:
+        parts = dict(zip(self.loops, map(Range, offsets, sizes), strict=True))
+        tiled = tile_window(builder, self.op, list(map(parts.get, range(self.op.num_loops))), inits=inits)
+        assert not isinstance(tiled, Refusal), tiled
+        return tiled.op
+
+    def finish(self, partial: Structured, loop: Loop) -> SplitReduction:
+        rank = self.op.results[0].rank
+        merged = merge_partials(self.builder, self.op, loop.results, range(rank, rank + len(self.loops)))
+        self.op.replace(merged)
+        return SplitReduction(_defining_ops(loop.inits), partial, _defining_ops(merged), loop)
+
+
+def _defining_ops(values: Sequence[Value]) -> list[Op]:
+    return [value.op for value in values if value.op]
