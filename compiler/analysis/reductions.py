@@ -76,3 +76,15 @@ def combiners_of(op: Structured) -> list[Combiner] | None:
         return None
     found = [combiner for i in range(len(op.results)) if (combiner := combiner_of(op, i))]
     return found if len(found) == len(op.results) else None
+
+
+def scan_of(op: Structured) -> tuple[int, int] | None:
+    """For an op that writes out each step of one combiner, the results that hold the total and the steps."""
+    if len(op.results) != 2 or len(op.reduction_loops) != 1 or op.yielded[0] is not op.yielded[1]:
+        return None
+    for total, steps in ((0, 1), (1, 0)):
+        combiner, kept = combiner_of(op, total), op.result_maps[total]
+        is_reduced = kept.is_projected_permutation and len(kept.results) == op.num_loops - 1
+        if combiner and not combiner.negated and is_reduced and op.result_maps[steps].is_permutation:
+            return total, steps
+    return None

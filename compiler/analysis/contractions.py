@@ -1,0 +1,39 @@
+"""Recognises a sum of products over shared loops, whatever the op's name and operand order."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tilewright.compiler.analysis.reductions import combiners_of, loops_of
+from tilewright.compiler.ir.core import Value
+from tilewright.compiler.ir.ops import Structured
+from tilewright.compiler.ir.types import BF16, F16, F32, I8, I32
+
+_PRODUCTS = {"arith.addf": "arith.mulf", "arith.addi": "arith.muli"}
+
+
+@dataclass(frozen=True)
+class Contraction:
+    left: Value
+    right: Value
+    rows: frozenset[int]  # the kept loops that only `left` varies along
+    columns: frozenset[int]  # and only `right`
+
+
+def contraction_of(op: Structured) -> Contraction | None:
+    """The op as a matrix product of types that `tl.dot` takes."""
+    combiners = combiners_of(op) if op.reduction_loops else None
+    if not combiners or len(combiners) > 1 or combiners[0].negated:
+        return None
+    product = combiners[0].term.defined_by(_PRODUCTS.get(combiners[0].name, ""))
+    if product is None or product.block is not op.body:
+        return None
+    factors = product.operands
+    if product.result.type is I32:
+        factors = [cast.operands[0] if (cast := f.defined_by("arith.extsi")) else f for f in factors]
+    if any(factor.type not in (F16, BF16, F32, I8) for factor in factors) or product.result.type is I8:
+        return None
+    left, right = (loops_of(op, factor) - set(op.reduction_loops) for factor in factors)
+    if not left - right or not right - left:
+        return None
+    return Contraction(factors[0], factors[1], frozenset(left - right), frozenset(right - left))

@@ -1,0 +1,97 @@
+"""Everything that one variant of a compiled function assumes of its arguments: also its cache key."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tilewright.compiler.analysis.sizes import CLASSES, SizeClass
+from tilewright.compiler.ir.core import Value
+from tilewright.compiler.ir.ops import Function
+from tilewright.compiler.ir.types import INDEX
+
+VECTOR_BYTES = 16
+
+
+@dataclass(frozen=True)
+class ArgumentClass:
+    sizes: tuple[SizeClass, ...] | None = None  # of a tensor's dimensions, or the one of an index
+    contiguous: bool = False
+    strides: tuple[SizeClass, ...] | None = None  # if not contiguous
+    aligned: bool = False
+
+
+@dataclass(frozen=True)
+class Assumptions:
+    arguments: tuple[ArgumentClass, ...]
+    tf32: bool = False
+
+    @staticmethod
+    def of(function: Function, args: Sequence[Any], tf32: bool = False) -> Assumptions:
+        """The class that `args` are in."""
+        tensors = [value for value in [*function.args, *function.returned] if value.is_tensor]
+        divisors = sorted({VECTOR_BYTES // tensor.element.bytes for tensor in tensors}, reverse=True)
+        classes = (_classify(value, arg, divisors) for value, arg in zip(function.args, args, strict=True))
+        return Assumptions(tuple(classes), tf32)
+
+    @staticmethod
+    def declared(function: Function) -> Assumptions:
+        """Contiguous and aligned tensors, of any size that their types allow."""
+        dense = ArgumentClass(contiguous=True, aligned=True)
+        return Assumptions(tuple(dense if arg.is_tensor else ArgumentClass() for arg in function.args))
+
+    @staticmethod
+    def none(function: Function) -> Assumptions:
+        return Assumptions(tuple(ArgumentClass() for _ in function.args))
+
+    def annotate(self, function: Function) -> None:
+        """Record the size classes on the function's arguments, where `Sizes` finds them."""
+        function.attrs["arg_attrs"] = tuple(
+            {CLASSES: tuple(map(tuple, argument.sizes))} if argument.sizes else {} for argument in self.arguments
+        )
+
+    def guard(self, names: Sequence[str]) -> str:
+        """A Python condition that holds if arguments of the right types are in this class."""
+        pairs = zip(names, self.arguments, strict=True)
+        conditions = [condition for name, argument in pairs for condition in _conditions(name, argument)]
+        if self.tf32:
+            conditions.append('torch.get_float32_matmul_precision() != "highest"')
+        return " and ".join(conditions) or "True"
+
+
+def _size_class(number: int, divisors: Sequence[int]) -> SizeClass:
+    if number < 0:
+        return SizeClass(-(2**63), -1)
+    if number < 2:
+        return SizeClass(number, number)
+    upper = 1 << (number - 1).bit_length()
+    divisor = next((divisor for divisor in divisors if number % divisor == 0), 1)
+    return SizeClass(upper // 2 + divisor, upper, divisor) if divisor < upper else SizeClass(upper, upper)
+
+
+def _classify(value: Value, arg: Any, divisors: Sequence[int]) -> ArgumentClass:
+    if not value.is_tensor:
+        return ArgumentClass((_size_class(arg, divisors),) if value.type is INDEX else None)
+    sizes = tuple(
+        _size_class(size, divisors) if declared is None else SizeClass(size, size)
+        for declared, size in zip(value.shape, arg.shape, strict=True)
+    )
+    contiguous = arg.is_contiguous()
+    strides = None if contiguous else tuple(_size_class(stride, divisors) for stride in arg.stride())
+    aligned = arg.data_ptr() % VECTOR_BYTES == 0
+    return ArgumentClass(sizes if None in value.shape else None, contiguous, strides, aligned)
+
+
+def _conditions(name: str, argument: ArgumentClass) -> Iterator[str]:
+    is_tensor = argument.contiguous or argument.strides is not None
+    if argument.contiguous:
+        yield f"{name}.is_contiguous()"
+    if argument.aligned:
+        yield f"{name}.data_ptr() % {VECTOR_BYTES} == 0"
+    numbers = [(f"{name}.shape[{d}]" if is_tensor else name, c) for d, c in enumerate(argument.sizes or ())]
+    numbers += [(f"{name}.stride({d})", c) for d, c in enumerate(argument.strides or ())]
+    for number, (lower, upper, divisor) in numbers:
+        yield f"{number} == {lower}" if lower == upper else f"{lower} <= {number} <= {upper}"
+        if divisor > 1 and lower != upper:
+            yield f"{number} % {divisor} == 0"
