@@ -1,0 +1,251 @@
+"""Reads types and attributes from the syntax tree, with the file's aliases and resources."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from lark import Token
+
+from tilewright.compiler.diagnostics import CompileError, Source, Span
+from tilewright.compiler.ir.affine import AffineMap
+from tilewright.compiler.ir.attributes import UNIT, OpaqueAttr, Scalar
+from tilewright.compiler.ir.types import F64, I1, I64, SCALAR_TYPES, OpaqueType, ScalarType, TensorType, Type
+from tilewright.compiler.syntax.affine_maps import read_affine_map
+from tilewright.compiler.syntax.constants import read_dense, read_integer, read_resource, read_scalar
+from tilewright.compiler.syntax.lexer import STRING, unquote
+from tilewright.compiler.syntax.tree import Node, shorten
+from tilewright.compiler.syntax.vocabulary import way_out
+
+_TENSOR = re.compile(r"tensor\s*<\s*((?:(?:\d{1,18}|\?)\s*x\s*)*)(.*?)\s*>", re.ASCII | re.DOTALL)
+_RESOURCE = re.compile(rf"({STRING}|[\w$.\-]++)\s*:\s*({STRING})")
+_HANDLE_PREFIXES = ("!transform.", "!pdl.")
+
+
+@dataclass(frozen=True)
+class TypedNumber:
+    """A number whose type is not the default, which is i64 or f64."""
+
+    value: Scalar
+    type: ScalarType
+
+
+class SymbolRef(str):
+    """`@name`, without the sigil."""
+
+
+class IntArray(tuple[int, ...]):
+    """`array<i64: ...>`, where a plain tuple is `[...]`."""
+
+
+class FunctionType(NamedTuple):
+    inputs: tuple[Type, ...]
+    results: tuple[Type, ...]
+
+
+@dataclass(frozen=True)
+class Unsupported(OpaqueAttr):
+    """An attribute of a type that is out of scope. As a tag it does no harm; an op that needs it fails."""
+
+    error: CompileError
+
+
+def inside_angles(text: str) -> str:
+    return text[text.index("<") + 1 : -1].strip()
+
+
+def _type_help(text: str) -> str | None:
+    if text.startswith("*"):
+        return "give the tensor a rank; its sizes may stay dynamic, as in tensor<?x?xf32>"
+    if re.fullmatch(r"[su]i\d+", text):
+        return f"use the signless {text[1:]}; the ops say how its sign is read"
+    if "<" in text or "." in text:
+        return way_out(text.partition("<")[0].strip())
+    return f"the scalar types are {', '.join(SCALAR_TYPES)}"
+
+
+class AttributeReader:
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self._aliases: dict[str, Any] = {}
+        self._resources: dict[str, tuple[int, int]] = {}
+        self._types: dict[str, Type] = dict(SCALAR_TYPES)
+        self._maps: dict[str, AffineMap] = {}
+
+    def span(self, token: Token) -> Span:
+        start = token.start_pos or 0
+        return Span(self.source, start, start + len(token))
+
+    def error(self, message: str, token: Token, help: str | None = None) -> CompileError:
+        return CompileError(message, self.span(token), help)
+
+    def define_resources(self, section: Token) -> None:
+        span = self.span(section)
+        for match in _RESOURCE.finditer(self.source.text, span.start, span.end):
+            self._resources[unquote(match[1])] = match.span(2)
+
+    def define_alias(self, name: Token, node: Node) -> None:
+        """An alias that cannot be read is an error only where it is used."""
+        try:
+            value = self.type(node) if name.type == "TYPE" else self.attribute(node)
+        except CompileError as error:
+            value = error
+        if name.value in self._aliases:
+            self._types = dict(SCALAR_TYPES)
+        self._aliases[name.value] = value
+
+    def _alias(self, name: str, token: Token) -> Any:
+        if name not in self._aliases:
+            raise self.error(f"{name} is not defined", token)
+        if isinstance(value := self._aliases[name], CompileError):
+            raise value
+        return value
+
+    # Types
+
+    def type(self, token: Token) -> Type:
+        text = token.value
+        if text not in self._types:
+            self._types[text] = self._read_type(text, token)
+        return self._types[text]
+
+    def types(self, tokens: Iterable[Token]) -> list[Type]:
+        return [self.type(token) for token in tokens]
+
+    def tensor_type(self, token: Token) -> TensorType:
+        if not isinstance(type := self.type(token), TensorType):
+            raise self.error(f"expected a tensor type, found {type}", token)
+        return type
+
+    def _read_type(self, text: str, token: Token) -> Type:
+        if text in SCALAR_TYPES:
+            return SCALAR_TYPES[text]
+        if text.startswith(_HANDLE_PREFIXES):
+            return OpaqueType(text)
+        if re.fullmatch(r"![\w$\-]+", text):
+            alias: Type = self._alias(text, token)
+            return alias
+        if (match := _TENSOR.fullmatch(text)) is None:
+            raise self.error(f"unsupported type {shorten(token)}", token, _type_help(text))
+        sizes, rest = match.groups()
+        if re.match(r"[^<]*,", rest):
+            help = "use dense tensors, without the attribute after the element type"
+            raise self.error(f"unsupported type {shorten(token)}: it has an encoding", token, help)
+        if not isinstance(element := self._read_type(rest, token), ScalarType):
+            raise self.error(f"expected a scalar element type, found {element}", token)
+        return TensorType(
+            tuple(None if "?" in size else int(size) for size in sizes.split("x")[:-1]), element
+        )
+
+    # Attributes
+
+    def integer(self, token: Token) -> int:
+        value = read_integer(token.value, self.span(token))
+        if not -(1 << 63) <= value < 1 << 63:
+            raise self.error(f"{token} does not fit in 64 bits", token)
+        return value
+
+    def attribute(self, node: Node) -> Any:
+        if isinstance(node, Token):
+            return _TOKENS[node.type](self, node)
+        return _TREES[node.data](self, *node.children)
+
+    def attrs(self, node: Node) -> dict[str, Any]:
+        """The entries of the dictionaries and `name = value` settings under `node`."""
+        attrs: dict[str, Any] = {}
+        for child in node.children:
+            is_setting = child.data == "setting"
+            attrs |= self._dictionary(child) if is_setting else self._dictionary(*child.children)
+        return attrs
+
+    def _dictionary(self, *entries: Node) -> dict[str, Any]:
+        attrs: dict[str, Any] = {}
+        for entry in entries:
+            name, value = entry.children
+            if (key := unquote(name.value)) in attrs:
+                raise self.error(f"the attribute `{key}` is given twice", name)
+            attrs[key] = UNIT if value is None else self.attribute(value)
+        return attrs
+
+    def _typed(self, literal: Token, type: Token, read: Callable[[Type], Any]) -> Any:
+        try:
+            resolved = self.type(type)
+        except CompileError as error:
+            return Unsupported(f"{literal.value} : {type.value}", error)
+        return read(resolved)
+
+    def _number(self, token: Token, spelled: Token | None) -> Any:
+        def read(type: Type) -> Any:
+            if not isinstance(type, ScalarType):
+                raise self.error(f"a number cannot have type {type}", token, f"write dense<{token}>")
+            value = read_scalar(token.value, type, self.span(token))
+            return value if type in (I64, F64) else bool(value) if type is I1 else TypedNumber(value, type)
+
+        return read(F64 if "." in token else I64) if spelled is None else self._typed(token, spelled, read)
+
+    def _dense(self, token: Token, spelled: Token) -> Any:
+        def read(_: Type) -> Any:
+            type, span, text = self.tensor_type(spelled), self.span(token), inside_angles(token.value)
+            if not token.startswith("dense_resource"):
+                return read_dense(text, type, span)
+            if (found := self._resources.get(unquote(text))) is None:
+                help = "print the module without eliding large constants"
+                error = self.error(f"the file has no data for the resource {shorten(text)}", token, help)
+                return Unsupported(f"{token.value} : {type}", error)
+            return read_resource(self.source.text[slice(*found)], type, span)
+
+        return self._typed(token, spelled, read)
+
+    def _array(self, token: Token) -> Any:
+        element, _, entries = inside_angles(token.value).partition(":")
+        if element.strip() not in ("i8", "i16", "i32", "i64"):
+            return OpaqueAttr(token.value)
+        texts = entries.split(",") if entries else []
+        return IntArray(read_integer(text.strip(), self.span(token)) for text in texts)
+
+    def _map(self, token: Token) -> AffineMap:
+        text = token.value
+        if text not in self._maps:
+            span = self.span(token)
+            self._maps[text] = read_affine_map(
+                Span(self.source, span.start + text.index("<") + 1, span.end - 1)
+            )
+        return self._maps[text]
+
+    def _named(self, token: Token) -> Any:
+        """An alias, or a dialect's attribute that has no parameters."""
+        return OpaqueAttr(token.value) if "." in token else self._alias(token.value, token)
+
+    def _type_attribute(self, token: Token) -> Any:
+        try:
+            return self.type(token)
+        except CompileError as error:
+            return Unsupported(token.value, error)
+
+    def function_type(self, inputs: Node, results: Node) -> FunctionType:
+        return FunctionType(tuple(self.types(inputs.children)), tuple(self.types(results.children)))
+
+
+_TOKENS: dict[str, Callable[[AttributeReader, Token], Any]] = {
+    "ALIAS": AttributeReader._named,
+    "ARRAY": AttributeReader._array,
+    "MAP": AttributeReader._map,
+    "TYPE": AttributeReader._type_attribute,
+    "NUMBER": lambda reader, token: reader._number(token, None),
+    "OPAQUE": lambda _, token: OpaqueAttr(token.value),
+    "STRING": lambda _, token: unquote(token.value),
+    "SYMBOL": lambda _, token: SymbolRef(unquote(token.value[1:])),
+}
+_TREES: dict[str, Callable[..., Any]] = {
+    "dense": AttributeReader._dense,
+    "dictionary": AttributeReader._dictionary,
+    "function_type": AttributeReader.function_type,
+    "number": AttributeReader._number,
+    "boolean": lambda _, word, *type: word.value == "true",
+    "list": lambda reader, *entries: tuple(map(reader.attribute, entries)),
+    "opaque": lambda _, token, type: OpaqueAttr(f"{token} : {type}" if type else token.value),
+    "string": lambda _, token, type: unquote(token.value),
+    "unit": lambda _: UNIT,
+}

@@ -1,0 +1,113 @@
+"""A parsed file, and how its functions are found."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from tilewright.compiler.diagnostics import CompileError
+from tilewright.compiler.ir.core import Block, Op
+from tilewright.compiler.ir.ops import Function
+from tilewright.compiler.ir.verifier import verify
+from tilewright.compiler.syntax.printer import print_op
+
+
+@dataclass(frozen=True)
+class Failure:
+    """A symbol that a lenient parse left out of `block`."""
+
+    block: Block
+    symbol: str
+    error: CompileError
+    is_function: bool = True
+    is_private: bool = False
+
+
+def modules_in(op: Op) -> Iterator[Op]:
+    """This module and those nested in it."""
+    yield op
+    for inner in op.body:
+        if inner.name == "builtin.module":
+            yield from modules_in(inner)
+
+
+def calls_in(op: Op) -> list[Op]:
+    return [inner for inner in op.walk() if inner.name == "func.call"]
+
+
+def lookup(op: Op, symbol: str) -> Function:
+    """The function that `symbol` names in the nearest module around `op`."""
+    module = next((outer for outer in op.ancestors() if outer.name == "builtin.module"), None)
+    for candidate in module.body if module else ():
+        if isinstance(candidate, Function) and candidate.symbol == symbol:
+            return candidate
+    raise CompileError(f"there is no function @{symbol}", op.span)
+
+
+def _listed(symbols: Iterable[str]) -> str:
+    return ", ".join(f"@{symbol}" for symbol in dict.fromkeys(symbols))
+
+
+@dataclass(eq=False)
+class Module:
+    op: Op
+    failures: Sequence[Failure] = field(default=(), repr=False)
+
+    @property
+    def functions(self) -> list[Function]:
+        """Those that have a body, in nested modules too."""
+        members = (op for module in modules_in(self.op) for op in module.body)
+        return [op for op in members if isinstance(op, Function) and op.regions]
+
+    def entry(self, name: str | None = None) -> Function:
+        """The function of that name; or else the only one, not counting those that are private or called."""
+        candidates: list[Function | Failure] = [*self.functions, *(f for f in self.failures if f.is_function)]
+        available = _listed(candidate.symbol for candidate in candidates)
+        if not candidates:
+            raise self.failures[0].error if self.failures else CompileError("there is no function to compile")
+        if name is None:
+            candidates = self._outermost(candidates)
+        else:
+            name = name.removeprefix("@")
+            candidates = [candidate for candidate in candidates if candidate.symbol == name]
+        if not candidates:
+            raise CompileError(f"there is no function @{name}", help=f"the functions are {available}")
+        if len(candidates) > 1:
+            raise self._ambiguity(candidates)
+        if isinstance(candidates[0], Failure):
+            raise candidates[0].error
+        return candidates[0]
+
+    def _outermost(self, candidates: list[Function | Failure]) -> list[Function | Failure]:
+        called = {call.attrs["callee"] for call in calls_in(self.op)} if len(candidates) > 1 else set()
+        uncalled = [candidate for candidate in candidates if candidate.symbol not in called]
+        return [candidate for candidate in uncalled if not is_private(candidate)] or uncalled or candidates
+
+    @staticmethod
+    def _ambiguity(candidates: Sequence[Function | Failure]) -> CompileError:
+        symbols, second = [candidate.symbol for candidate in candidates], candidates[1]
+        if len(set(symbols)) > 1:
+            return CompileError(
+                f"there are several functions: {_listed(symbols)}", help="name one as the entry"
+            )
+        at = second.span if isinstance(second, Function) else second.error.at
+        return CompileError(
+            f"several modules define @{symbols[0]}", at, "rename it, or keep only one of them"
+        )
+
+    def verify(self) -> None:
+        verify(self.op)
+
+    def clone(self) -> Module:
+        twin = self.op.clone()
+        blocks = {old.body: new.body for old, new in zip(modules_in(self.op), modules_in(twin), strict=True)}
+        return Module(twin, [replace(f, block=blocks.get(f.block, f.block)) for f in self.failures])
+
+    def __str__(self) -> str:
+        return print_op(self.op)
+
+
+def is_private(function: Function | Failure) -> bool:
+    if isinstance(function, Failure):
+        return function.is_private
+    return function.attrs.get("visibility") == "private"

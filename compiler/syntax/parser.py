@@ -1,0 +1,125 @@
+"""MLIR text to a verified `Module`."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from tilewright.compiler.diagnostics import CompileError, Source, Span
+from tilewright.compiler.ir.core import Block, Op
+from tilewright.compiler.ir.ops import Function
+from tilewright.compiler.ir.verifier import verify_outside_functions
+from tilewright.compiler.ir.verifier_control import call_errors
+from tilewright.compiler.syntax.lexer import scan
+from tilewright.compiler.syntax.module import Failure, Module, calls_in, is_private, modules_in
+from tilewright.compiler.syntax.reader import Reader
+from tilewright.compiler.syntax.recovery import parse_items
+from tilewright.compiler.syntax.tree import parse_tree
+
+_SPLIT = re.compile(r"// -----[ \t\r]*$", re.MULTILINE)
+_FUNCTION_NAME = re.compile(r"^[^/\n]*?\bfunc\s+(?:\w+\s+)?@([\w$.\-]+)", re.MULTILINE)
+
+
+def parse(text: str, name: str = "<string>", *, lenient: bool = False) -> Module:
+    """Reads a whole file, `// -----` chunks and all. `name` is what errors call it.
+
+    If `lenient`, a function that is invalid or out of scope is left out with its callers, and its error
+    waits until `Module.entry` is asked for one of them.
+    """
+    return _read(split_chunks(text, name), lenient)
+
+
+def split_chunks(text: str, name: str = "<string>") -> list[Span]:
+    """The parts of a file between its `// -----` lines."""
+    source = Source(name, text.removeprefix("\ufeff"))
+    cuts = [match.end() for match in _SPLIT.finditer(source.text)]
+    return [Span(source, *ends) for ends in zip([0, *cuts], [*cuts, len(source.text)], strict=True)]
+
+
+def parse_chunk(chunk: Span, *, lenient: bool = False) -> Module:
+    return _read([chunk], lenient)
+
+
+def parse_chunks(text: str, name: str = "<string>") -> Iterator[Module]:
+    """A module for each chunk, as `mlir-opt --split-input-file` reads them."""
+    return map(parse_chunk, split_chunks(text, name))
+
+
+def _read_chunk(reader: Reader, chunk: Span) -> Block:
+    source, block = chunk.source, Block()
+    try:
+        lexemes = list(scan(chunk))
+        items = parse_items(source, lexemes) if reader.lenient else parse_tree(source, lexemes).children
+        with reader.nested():
+            reader.read_file(items, block)
+    except RecursionError:
+        raise CompileError("the text is nested too deeply", Span(source, chunk.start, chunk.start)) from None
+    return block
+
+
+def _read(chunks: Sequence[Span], lenient: bool) -> Module:
+    source = chunks[0].source
+    reader, blocks = Reader(source, lenient), []
+    for chunk in chunks:
+        known = len(reader.failures)
+        try:
+            blocks.append(_read_chunk(reader, chunk))
+        except CompileError as error:
+            if not lenient or len(chunks) == 1:
+                raise
+            symbols = _FUNCTION_NAME.findall(source.text, chunk.start, chunk.end)
+            reader.failures[known:] = [Failure(Block(), symbol, error) for symbol in symbols]
+    root, failures = _join(blocks, reader.failures)
+    if lenient:
+        failures += [failure for module in modules_in(root) for failure in _drop_callers(module, failures)]
+    verify_outside_functions(root)
+    return Module(root, failures)
+
+
+def _as_module(block: Block) -> Op:
+    only = block.first
+    if only and only is block.last and only.name == "builtin.module" and len(only.regions) == 1:
+        return only.detach()
+    return Op("builtin.module", regions=[block])
+
+
+def _join(blocks: Sequence[Block], failures: list[Failure]) -> tuple[Op, list[Failure]]:
+    """One module of all chunks. They stay apart, as nested modules, if their names or scripts would mix."""
+    ops = [op for block in blocks for op in block]
+    symbols = [op.attrs["sym_name"] for op in ops if "sym_name" in op.attrs] + [f.symbol for f in failures]
+    if len(blocks) == 1:
+        return _as_module(blocks[0]), failures
+    whole = Block()
+    if len(set(symbols)) < len(symbols) or any(op.name.startswith("transform.") for op in ops):
+        for block in blocks:
+            if block.first:
+                whole.insert(_as_module(block))
+    else:
+        for op in ops:
+            whole.insert(op.detach())
+        merged = set(blocks)
+        failures = [replace(f, block=whole) if f.block in merged else f for f in failures]
+    return _as_module(whole), failures
+
+
+def _drop_callers(module: Op, failures: Sequence[Failure]) -> list[Failure]:
+    """Takes out each function whose calls are wrong, and each that calls one that is gone."""
+    functions = [op for op in module.body if isinstance(op, Function)]
+    callers: dict[str, list[Function]] = defaultdict(list)
+    for function in functions:
+        for call in calls_in(function):
+            callers[call.attrs["callee"]].append(function)
+    gone = [failure for failure in failures if failure.block is module.body]
+    pending = list(call_errors(module))
+    pending += [(caller, failure.error) for failure in gone for caller in callers[failure.symbol]]
+    dropped = []
+    while pending:
+        function, error = pending.pop()
+        if function.is_attached:
+            function.detach()
+            is_helper = is_private(function) or any(c is not function for c in callers[function.symbol])
+            dropped.append(Failure(module.body, function.symbol, error, is_private=is_helper))
+            pending += [(caller, error) for caller in callers[function.symbol]]
+    return dropped

@@ -1,0 +1,196 @@
+"""Builds the IR from the syntax tree."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from lark import Token, Tree
+
+from tilewright.compiler.diagnostics import CompileError, Source
+from tilewright.compiler.ir.core import Block, Op
+from tilewright.compiler.ir.named_ops import NAMED_OPS, make_named
+from tilewright.compiler.ir.ops import make_op
+from tilewright.compiler.ir.types import OpaqueType, Type
+from tilewright.compiler.ir.verifier import ISOLATED, is_opaque, verify
+from tilewright.compiler.syntax.forms import READERS
+from tilewright.compiler.syntax.lexer import unquote
+from tilewright.compiler.syntax.module import Failure
+from tilewright.compiler.syntax.properties import constant_type, take_properties
+from tilewright.compiler.syntax.recovery import Unreadable
+from tilewright.compiler.syntax.scope import Draft, Scope
+from tilewright.compiler.syntax.transforms import take_transform_attrs
+from tilewright.compiler.syntax.tree import Node
+from tilewright.compiler.syntax.upgrades import upgrade
+from tilewright.compiler.syntax.vocabulary import SHAPES, several_blocks, todays_name, unsupported_op
+
+_ATTRIBUTE_RULES = ("attrs", "keyword_attrs", "settings")
+_DEEPEST_NESTING = 64  # passes recurse through regions
+_ANY_OP = OpaqueType("!transform.any_op")
+
+
+class Reader(Scope):
+    """If `lenient`, a function that cannot be read is left out, and listed in `failures`."""
+
+    def __init__(self, source: Source, lenient: bool) -> None:
+        super().__init__(source)
+        self.lenient = lenient
+        self.failures: list[Failure] = []
+        self._depth = 0
+
+    def read_file(self, items: Sequence[Node], block: Block) -> None:
+        for item in items:
+            if isinstance(item, Token):
+                self.define_resources(item)
+        for item in items:
+            if isinstance(item, Tree) and item.data == "alias":
+                self.define_alias(*item.children)  # type: ignore[arg-type]
+            elif not isinstance(item, Token):
+                self._item(item, block)
+
+    def region(self, node: Node, args: Sequence[tuple[Token, Type]] | None = None) -> Block:
+        items = node.children
+        if items and isinstance(items[0], Tree) and items[0].data == "label":
+            (label, arguments), items = items[0].children, items[1:]
+            if args and arguments:
+                raise self.error("the op has already named this block's arguments", label)  # type: ignore[arg-type]
+            args = args or self.arguments(arguments)
+        block = Block(type for _, type in args or ())
+        with self.nested():
+            for (name, _), arg in zip(args or (), block.args, strict=True):
+                self.define(name, [arg])
+            for item in items:
+                self._item(item, block)
+        return block
+
+    def _item(self, item: Node, block: Block) -> None:
+        if isinstance(item, Unreadable):
+            self.failures.append(Failure(block, item.symbol, item.error, item.name.endswith("func")))
+            return
+        if isinstance(item, Token) or item.data == "alias":
+            first = item if isinstance(item, Token) else item.children[0]
+            raise self.error("aliases and resources belong at the top of the file, outside any module", first)
+        if item.data == "label":
+            raise several_blocks(self.span(item.children[0]))
+        results, form = item.children
+        token = form.children[0]
+        spelled = unquote(token.value)
+        draft = Draft(spelled, todays_name(spelled), self.span(token), block)
+        try:
+            self._operation(draft, results, form)
+        except CompileError as error:
+            symbol = self._symbol(form) if self.lenient and draft.name.endswith(("func", "global")) else None
+            if symbol is None or self._values:
+                raise
+            if block.last and block.last.span is draft.span:
+                block.last.detach()
+            self.failures.append(Failure(block, symbol, error, draft.name.endswith("func")))
+
+    def _symbol(self, form: Node) -> str | None:
+        """The name of a function, which may be unreadable otherwise."""
+        if form.data == "function":
+            return str(self.attribute(form.children[2]))
+        holders = [form.children[2], form.children[4]] if form.data == "generic" else []
+        for entry in (entry for holder in holders for entry in holder.find_data("entry")):
+            key, value = entry.children
+            if key.value == "sym_name" and isinstance(value, Tree) and value.data == "string":
+                return str(self.attribute(value))
+        return None
+
+    def _operation(self, draft: Draft, results: Node, form: Node) -> None:
+        if draft.name not in SHAPES and not is_opaque(draft.name):
+            raise unsupported_op(draft.spelled, draft.span)
+        if self._depth > _DEEPEST_NESTING:
+            raise draft.error(f"is nested in more than {_DEEPEST_NESTING} regions")
+        parts = []
+        for part in form.children[1:]:
+            if not isinstance(part, Tree) or part.data not in _ATTRIBUTE_RULES:
+                parts.append(part)
+            elif part.children:
+                draft.attrs |= self.attrs(part)
+        self._depth += 1
+        try:
+            if draft.name in ISOLATED:
+                with self.nested(is_isolated=True):
+                    READERS[form.data](self, draft, *parts)
+            else:
+                READERS[form.data](self, draft, *parts)
+        finally:
+            self._depth -= 1
+        names = [self._result_group(node) for node in results.children] if results else []
+        count = sum(size for _, size in names)
+        if form.data == "transform" and not draft.types:  # early scripts did not spell their handles' types
+            draft.types = [_ANY_OP] * min(count, 1 << 10)
+        if names and count != len(draft.types):
+            raise draft.error(f"has {len(draft.types)} result(s), but {count} are named")
+        op = self.create(draft)
+        position = 0
+        for name, size in names:
+            self.define(name, op.results[position : position + size])
+            position += size
+        if op.name == "func.func":
+            verify(op)
+
+    def _result_group(self, node: Node) -> tuple[Token, int]:
+        if isinstance(node, Token):
+            return node, 1
+        name, count = node.children
+        if self.integer(count) < 1:
+            raise self.error("expected at least one result", count)
+        return name, self.integer(count)
+
+    def create(self, draft: Draft) -> Op:
+        upgrade(draft)
+        if draft.name == "arith.constant" and draft.types != [constant_type(draft)]:
+            raise draft.error(f"has a value of type {constant_type(draft)}, and a result of another")
+        attrs = take_properties(draft)
+        if "function_type" in attrs:
+            _spread_function_type(draft, attrs)
+        if draft.name == "arith.constant" and isinstance(attrs["value"], bool):
+            attrs["value"] = int(attrs["value"])
+        if draft.name.startswith("transform."):
+            attrs |= take_transform_attrs(draft)
+        if draft.name in NAMED_OPS or draft.name == "linalg.generic":
+            op = _structured(draft, attrs)
+        elif "iterator_types" in attrs:
+            raise draft.error("takes no `iterator_types`")
+        else:
+            op = make_op(
+                draft.name, draft.operands, draft.types, attrs, draft.regions, draft.lists, draft.span
+            )
+        op.tags = draft.attrs
+        draft.block.insert(op)
+        return op
+
+
+def _spread_function_type(draft: Draft, attrs: dict[str, Any]) -> None:
+    inputs, attrs["result_types"] = attrs.pop("function_type")
+    attrs["arg_attrs"] = attrs["arg_attrs"] or tuple({} for _ in inputs)
+    if not any(attrs["res_attrs"]):
+        del attrs["res_attrs"]
+    if draft.name == "func.func" and all(
+        region.first is None and not region.args for region in draft.regions
+    ):
+        if draft.regions and attrs["visibility"] in (None, "public"):
+            raise draft.error("has an empty body", "end it with `return`")
+        draft.regions = []
+    if not draft.regions:
+        attrs["arg_types"] = inputs
+    elif tuple(arg.type for arg in draft.regions[0].args) != inputs:
+        raise draft.error("has a body whose arguments differ from its type")
+
+
+def _structured(draft: Draft, attrs: dict[str, Any]) -> Op:
+    split = len(draft.operands) - draft.num_inits
+    inputs, inits = draft.operands[:split], draft.operands[split:]
+    for operand in draft.operands:
+        if isinstance(operand.type, OpaqueType):
+            raise draft.error(f"takes scalars and tensors, but {operand} has type {operand.type}")
+    if [init.type for init in inits] != draft.types:
+        expected, found = (", ".join(map(str, each)) for each in ([i.type for i in inits], draft.types))
+        raise draft.error(f"expects its results to have the types of its inits ({expected}), found ({found})")
+    if draft.name == "linalg.generic":
+        return make_op(draft.name, draft.operands, draft.types, attrs, draft.regions, span=draft.span)
+    if len(draft.regions) > 1:
+        raise draft.error(f"expects one region, found {len(draft.regions)}")
+    return make_named(draft.name, inputs, inits, attrs, draft.span, *draft.regions)

@@ -1,0 +1,97 @@
+"""Prints the ops of transform scripts, with upstream's keywords."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from tilewright.compiler.ir.attributes import UNIT
+from tilewright.compiler.ir.core import Op
+from tilewright.compiler.syntax.writer import Writer, identifier, signature, types_of, words
+
+# The parts of each op's text. `$key` is an attribute, and a part whose attribute is absent is left out.
+# `%` is the next handle and `%*` the rest; with neither, the handles come first.
+_FORMATS = {
+    "apply_cse": ("to %",),
+    "apply_dce": ("to %",),
+    "apply_licm": ("to %",),
+    "get_consumers_of_result": ("%", "[$operand_number]"),
+    "get_producer_of_operand": ("%", "[$operand_number]"),
+    "include": ("$target", "failures($failure_propagation_mode)", "(%*)"),
+    "structured.fuse": ("%", "tile_sizes $tile_sizes", "interchange $interchange"),
+    "structured.fuse_into_containing_op": ("%", "into %"),
+    "structured.interchange": ("%", "iterator_interchange = $iterator_interchange"),
+    "structured.match": ("ops{$ops}", "interface{$interface}", "attributes $op_attrs", "in %"),
+    "structured.tile_reduction_using_for": ("%", "by tile_sizes = $tile_sizes"),
+    "structured.tile_reduction_using_forall": (
+        "% by",
+        "num_threads = $num_threads",
+        "tile_sizes = $tile_sizes",
+        "mapping = $mapping",
+    ),
+    "structured.tile_using_for": ("%", "tile_sizes $tile_sizes", "interchange = $interchange"),
+    "structured.tile_using_forall": (
+        "%",
+        "num_threads $num_threads",
+        "tile_sizes $tile_sizes",
+        "(mapping = $mapping)",
+    ),
+}
+_KEYWORDS = ("interface", "failure_propagation_mode")
+_PLACEHOLDER = re.compile(r"\$(\w+)")
+
+
+def _dictionary(w: Writer, attrs: dict[str, Any]) -> str:
+    return w.dictionary({key: UNIT if value is True else value for key, value in attrs.items()})
+
+
+def _value(w: Writer, op: Op, key: str) -> str:
+    if key in op.static_lists:
+        return w.indices(op.lists[key])
+    value = op.attrs[key]
+    if key == "target" and isinstance(value, str):
+        return f"@{identifier(value)}"
+    return (
+        value if key in _KEYWORDS and isinstance(value, str) and value.isidentifier() else w.attribute(value)
+    )
+
+
+def _types(op: Op) -> str:
+    if op.name == "transform.cast" and op.results:
+        return f": {types_of(op.operands)} to {types_of(op.results)}"
+    if op.name == "transform.merge_handles" and op.results:
+        return f": {types_of(op.results)}"
+    if op.results or op.name == "transform.include":
+        return f": {signature(op)}"
+    return f": {types_of(op.operands)}" if op.operands else ""
+
+
+def transform(w: Writer, op: Op) -> str:
+    handles, unwritten, parts = list(op.fixed_operands), {*op.attrs, *op.static_lists}, []
+    for part in _FORMATS.get(op.name.removeprefix("transform."), ("%*",)):
+        if match := _PLACEHOLDER.search(part):
+            if match[1] in unwritten:
+                unwritten.remove(match[1])
+                parts.append(part.replace(match[0], _value(w, op, match[1])))
+        elif "%*" in part or handles:
+            count = len(handles) if "%*" in part else 1
+            parts.append(part.replace("%*", "%").replace("%", w.values(handles[:count])))
+            del handles[:count]
+    lists = [f"{key} {_value(w, op, key)}" for key in op.static_lists if key in unwritten]
+    rest = _dictionary(w, {key: value for key, value in op.attrs.items() if key in unwritten})
+    return words(op.name, *parts, w.values(handles), *lists, rest, _types(op))
+
+
+def transform_scope(w: Writer, op: Op) -> str:
+    attrs = dict(op.attrs)
+    mode = attrs.pop("failure_propagation_mode", None)
+    handles, rest = w.values(op.operands), _dictionary(w, attrs)
+    regions = [w.region(region, label=True, implicit="transform.yield") for region in op.regions]
+    if op.name == "transform.apply_patterns":
+        return words(op.name, "to", handles, *regions, rest, _types(op))
+    types = words(op.operands and f": {types_of(op.operands)}", op.results and f"-> {types_of(op.results)}")
+    if op.name == "transform.sequence":
+        return words(
+            op.name, handles, types, mode and f"failures({mode})", rest and f"attributes {rest}", *regions
+        )
+    return words(op.name, handles, types, *regions, rest)

@@ -1,0 +1,113 @@
+"""Tokens to a syntax tree, by the grammar."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import re
+import sys
+from collections.abc import Container, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import lark
+from lark import Lark, Token, Tree, UnexpectedToken
+
+from tilewright.compiler.diagnostics import CompileError, Source, Span
+from tilewright.compiler.syntax.lexer import PUNCTUATION, WORD, Lexeme
+from tilewright.compiler.syntax.vocabulary import shape_of, unsupported_op
+
+Node = Any
+"""A `Tree`, a `Token`, or None for a part that was left out; the rule in the grammar says which."""
+
+_SCALAR_TYPE = re.compile(r"index|none|[su]?i\d+|(?:b|t)?f\d+\w*")
+_DESCRIPTIONS = {
+    "VALUE": "a %value",
+    "SYMBOL": "a @symbol",
+    "LABEL": "a ^block",
+    "ALIAS": "an #alias",
+    "STRING": "a string",
+    "NUMBER": "a number",
+    "NAME": "a name",
+    "TYPE": "a type",
+    "MAP": "an affine map",
+    "DENSE": "a dense constant",
+    "SCALAR": "an op",
+}
+
+
+def _cache_file(grammar: str) -> str | bool:
+    """Where lark may keep its tables. They are a pickle, so never in a folder that other users share."""
+    version = hashlib.sha256(f"{lark.__version__} {sys.version} {grammar}".encode()).hexdigest()[:16]
+    with contextlib.suppress(OSError, RuntimeError):
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tilewright", "grammar")
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if folder.stat().st_uid == os.getuid():
+            return str(folder / version)
+    return False
+
+
+@cache
+def _parser() -> Lark:
+    grammar = Path(__file__).with_name("grammar.lark").read_text(encoding="utf-8")
+    return Lark(
+        grammar, parser="lalr", lexer="basic", start=["file", "affine_map"], cache=_cache_file(grammar)
+    )
+
+
+@cache
+def _literals() -> dict[str, str]:
+    """The terminal of each keyword and punctuation mark."""
+    return {terminal.pattern.value: terminal.name for terminal in _parser().terminals}
+
+
+def _word_terminal(word: str, acceptable: Container[str]) -> str:
+    for terminal in (_literals().get(word), shape_of(word)):
+        if terminal is not None and terminal in acceptable:
+            return terminal
+    if "TYPE" in acceptable and _SCALAR_TYPE.fullmatch(word):
+        return "TYPE"
+    return "DOTTED_NAME" if "." in word else "NAME"
+
+
+def parse_tree(source: Source, lexemes: Sequence[Lexeme], start: str = "file") -> Tree[Token]:
+    parser, literals = _parser().parse_interactive(start=start), _literals()
+    position = 0
+    try:
+        for kind, text, offset in lexemes:
+            if kind == WORD:
+                kind = _word_terminal(text, parser.choices())
+            elif kind == PUNCTUATION:
+                kind = literals.get(text, kind)
+            parser.feed_token(Token(kind, text, offset))
+            position += 1
+        tree: Tree[Token] = parser.feed_eof()
+    except UnexpectedToken:
+        raise _syntax_error(source, lexemes, position, parser.choices()) from None
+    return tree
+
+
+def _syntax_error(
+    source: Source, lexemes: Sequence[Lexeme], position: int, acceptable: Container[str]
+) -> CompileError:
+    expected = [description for kind, description in _DESCRIPTIONS.items() if kind in acceptable]
+    marks = [f"`{text}`" for text, kind in _literals().items() if kind in acceptable]
+    expected += sorted(marks)
+    wanted = f"; expected {' or '.join(expected)}" if 0 < len(expected) <= 5 else ""
+    if position == len(lexemes):
+        end = lexemes[-1].start + len(lexemes[-1].text) if lexemes else 0
+        return CompileError(f"the text ends too early{wanted}", Span(source, end, end))
+    kind, text, start = lexemes[position]
+    span = Span(source, start, start + len(text))
+    is_op = "." in text or (position > 0 and lexemes[position - 1].text == "=")
+    if kind == WORD and is_op and shape_of(text) is None and "SCALAR" in acceptable:
+        return unsupported_op(text, span)
+    if text == '"':
+        return CompileError("this string is never closed", span)
+    return CompileError(f"unexpected `{shorten(text)}`{wanted}", span)
+
+
+def shorten(text: str, width: int = 60) -> str:
+    return text if len(text) <= width else f"{text[: width - 3]}..."

@@ -1,0 +1,185 @@
+"""The names of ops: which rule of the grammar reads each, what it used to be called, and what is left out."""
+
+from __future__ import annotations
+
+from difflib import get_close_matches
+
+from tilewright.compiler.diagnostics import CompileError, Span
+from tilewright.compiler.ir.named_ops import NAMED_OPS
+from tilewright.compiler.ir.scalar_ops import SCALAR_OPS
+
+_OPS_BY_SHAPE = {
+    "NAMED": [*NAMED_OPS, "linalg.softmax"],
+    "SCALAR": [*SCALAR_OPS, "tensor.cast", "tensor.bitcast", "tensor.rank"],
+    "MODULE": ["builtin.module"],
+    "FUNCTION": ["func.func"],
+    "CALL": ["func.call"],
+    "TERMINATOR": ["func.return", "linalg.yield", "scf.yield", "tensor.yield", "tm_tensor.yield"],
+    "ASSERTION": ["cf.assert"],
+    "CONSTANT": ["arith.constant"],
+    "AFFINE": ["affine.apply", "affine.min", "affine.max"],
+    "LINEARIZE": ["affine.linearize_index"],
+    "DELINEARIZE": ["affine.delinearize_index"],
+    "STRUCTURED": ["linalg.generic"],
+    "COMBINER": ["linalg.map", "linalg.reduce"],
+    "SCAN": ["tm_tensor.scan", "tm_tensor.scatter"],
+    "LOOP_INDEX": ["linalg.index"],
+    "PACK": ["linalg.pack", "linalg.unpack"],
+    "EMPTY": ["tensor.empty"],
+    "ELEMENTS": ["tensor.from_elements"],
+    "GENERATE": ["tensor.generate"],
+    "DIM": ["tensor.dim"],
+    "ACCESS": ["tensor.extract", "tensor.insert", "tensor.splat"],
+    "GATHER": ["tensor.gather", "tensor.scatter"],
+    "SLICE": ["tensor.extract_slice", "tensor.insert_slice", "tensor.parallel_insert_slice"],
+    "REGROUP": ["tensor.collapse_shape", "tensor.expand_shape"],
+    "RESHAPE": ["tensor.reshape"],
+    "PAD": ["tensor.pad"],
+    "CONCAT": ["tensor.concat"],
+    "FOR": ["scf.for"],
+    "FORALL": ["scf.forall"],
+    "IN_PARALLEL": ["scf.forall.in_parallel"],
+    "IF": ["scf.if"],
+}
+SHAPES = {name: shape for shape, names in _OPS_BY_SHAPE.items() for name in names}
+
+_TRANSFORM_SHAPES = {
+    "transform.named_sequence": "FUNCTION",
+    "transform.yield": "TERMINATOR",
+    **dict.fromkeys(
+        ("transform.sequence", "transform.foreach", "transform.apply_patterns"), "TRANSFORM_SCOPE"
+    ),
+}
+
+
+def _moved(dialect: str, names: str) -> dict[str, str]:
+    """`old`, or `old:new` if the op was renamed as it moved."""
+    return {name.split(":")[0]: f"{dialect}.{name.split(':')[-1]}" for name in names.split()}
+
+
+# The `std` dialect, whose prefix was optional.
+STANDARD_OPS = {
+    **_moved(
+        "arith",
+        "addf addi bitcast cmpf cmpi constant divf fptosi fptoui index_cast maxsi maxui minsi minui mulf muli "
+        "negf remf select sitofp subf subi trunci uitofp and:andi or:ori xor:xori fpext:extf fptrunc:truncf "
+        "sexti:extsi zexti:extui divi_signed:divsi divi_unsigned:divui remi_signed:remsi remi_unsigned:remui "
+        "ceildivi_signed:ceildivsi floordivi_signed:floordivsi shift_left:shli shift_right_signed:shrsi "
+        "shift_right_unsigned:shrui maxf:maximumf minf:minimumf",
+    ),
+    **_moved(
+        "math",
+        "absf atan atan2 copysign cos exp exp2 log log10 log1p log2 powf rsqrt sin sqrt tanh ceilf:ceil "
+        "floorf:floor fmaf:fma",
+    ),
+    **_moved(
+        "tensor",
+        "dim rank splat yield extract_element:extract subtensor:extract_slice subtensor_insert:insert_slice "
+        "tensor_cast:cast tensor_from_elements:from_elements dynamic_tensor_from_elements:generate",
+    ),
+    **_moved("func", "call func return"),
+    **_moved("cf", "assert"),
+}
+
+# Where more than the name changed, `upgrades.py` has a function for the old name.
+OLD_NAMES = {
+    "builtin.func": "func.func",
+    "arith.maxf": "arith.maximumf",
+    "arith.minf": "arith.minimumf",
+    "math.abs": "math.absf",
+    "memref.dim": "tensor.dim",
+    "linalg.indexed_generic": "linalg.generic",
+    "linalg.init_tensor": "tensor.empty",
+    "linalg.pad_tensor": "tensor.pad",
+    "linalg.tensor_reshape": "tensor.collapse_shape",
+    "linalg.tensor_collapse_shape": "tensor.collapse_shape",
+    "linalg.tensor_expand_shape": "tensor.expand_shape",
+    "linalg.elemwise_unary": "linalg.elementwise",
+    "linalg.elemwise_binary": "linalg.elementwise",
+    "linalg.matmul_unsigned": "linalg.matmul",
+    "linalg.matmul_transpose_a": "linalg.matmul",
+    "linalg.matmul_transpose_b": "linalg.matmul",
+    "linalg.batch_matmul_transpose_a": "linalg.batch_matmul",
+    "linalg.batch_matmul_transpose_b": "linalg.batch_matmul",
+    "linalg.conv_1d_input_nwc_filter_wcf": "linalg.conv_1d_nwc_wcf",
+    "linalg.conv_2d_input_nhwc_filter_hwcf": "linalg.conv_2d_nhwc_hwcf",
+    "linalg.conv_3d_input_ndhwc_filter_dhwcf": "linalg.conv_3d_ndhwc_dhwcf",
+    "linalg.depthwise_conv_2d_input_nhwc_filter_hwc": "linalg.depthwise_conv_2d_nhwc_hwc",
+    "linalg.depthwise_conv_2d_input_nhwc_filter_hwcf": "linalg.depthwise_conv_2d_nhwc_hwcm",
+    "linalg.depthwise_conv1D_nw": "linalg.depthwise_conv_1d_nwc_wc",
+    "linalg.depthwise_conv2D_nhw": "linalg.depthwise_conv_2d_nhwc_hwc",
+    "linalg.depthwise_conv2D_nhw_q": "linalg.depthwise_conv_2d_nhwc_hwc_q",
+    "linalg.depthwise_conv2D_nhwc": "linalg.depthwise_conv_2d_nhwc_hwcm",
+    "linalg.depthwise_conv2D_nhwc_q": "linalg.depthwise_conv_2d_nhwc_hwcm_q",
+    "loop.for": "scf.for",
+    "loop.if": "scf.if",
+    "loop.yield": "scf.yield",
+    "scf.foreach_thread": "scf.forall",
+    "scf.foreach_thread.perform_concurrently": "scf.forall.in_parallel",
+    "scf.foreach_thread.parallel_insert_slice": "tensor.parallel_insert_slice",
+    "tensor.pack": "linalg.pack",
+    "tensor.unpack": "linalg.unpack",
+    "transform.split_handles": "transform.split_handle",
+    "transform.structured.tile": "transform.structured.tile_using_for",
+    "transform.structured.tile_to_scf_for": "transform.structured.tile_using_for",
+    "transform.structured.tile_to_forall_op": "transform.structured.tile_using_forall",
+    "transform.structured.tile_to_foreach_thread_op": "transform.structured.tile_using_forall",
+    "transform.structured.tile_reduction_using_scf": "transform.structured.tile_reduction_using_for",
+}
+
+_TODAY = {
+    "module": "builtin.module",
+    **STANDARD_OPS,
+    **{f"std.{old}": new for old, new in STANDARD_OPS.items()},
+    **OLD_NAMES,
+}
+
+_BEFORE_BUFFERS = "compile the program as it is before bufferization"
+_ONE_BLOCK = "write the control flow with scf.if and scf.for"
+
+# What to do instead, by op, by dialect or by kind of type.
+WAYS_OUT = {
+    "memref": _BEFORE_BUFFERS,
+    "bufferization": _BEFORE_BUFFERS,
+    "affine.for": "use scf.for on tensors",
+    "affine.if": "use scf.if",
+    "cf": _ONE_BLOCK,
+    "scf.while": "use scf.for with a bound on the trip count, and scf.if inside it",
+    "scf.parallel": "use scf.forall with shared_outs",
+    "scf.execute_region": "inline it with `mlir-opt --canonicalize`",
+    "scf.index_switch": "use scf.if",
+    "vector": "compile the program as it is before vectorization",
+    "sparse_tensor": "use dense tensors",
+    "complex": "keep the real and imaginary parts in separate tensors",
+    "index": "use the arith op, which takes index operands",
+    "shape": "use tensor.dim and arith, or `mlir-opt --convert-shape-to-std`",
+    "tosa": "lower it with `mlir-opt --tosa-to-linalg-pipeline --tosa-to-arith --tosa-to-tensor`",
+    "torch": 'export from torch-mlir with `output_type="linalg-on-tensors"`',
+    "stablehlo": "lower it with `stablehlo-opt --stablehlo-legalize-to-linalg`",
+}
+
+
+def todays_name(spelled: str) -> str:
+    return _TODAY.get(spelled, spelled)
+
+
+def shape_of(spelled: str) -> str | None:
+    """The terminal that begins the op's rule in the grammar."""
+    name = _TODAY.get(spelled, spelled)
+    return _TRANSFORM_SHAPES.get(name, "TRANSFORM") if name.startswith("transform.") else SHAPES.get(name)
+
+
+def way_out(name: str) -> str | None:
+    return WAYS_OUT.get(name) or WAYS_OUT.get(name.lstrip("!#").partition(".")[0])
+
+
+def unsupported_op(name: str, span: Span) -> CompileError:
+    if help := way_out(name):
+        return CompileError(f"unsupported op {name}", span, help)
+    similar = get_close_matches(name, SHAPES, n=1, cutoff=0.85)
+    help = f"did you mean {similar[0]}?" if similar else "docs/supported-ops.md lists the ops that are read"
+    return CompileError(f"unknown or unsupported op {name}", span, help)
+
+
+def several_blocks(span: Span) -> CompileError:
+    return CompileError("a region with more than one block is not supported", span, _ONE_BLOCK)
