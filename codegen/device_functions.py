@@ -7,7 +7,7 @@ import re
 
 from tilewright.compiler.ir.scalar_table import ROWS, Reads, ScalarOp, templates
 
-# Two blank lines separate definitions. None may trap or loop for long on any input: masked lanes hold garbage.
+# Two blank lines separate definitions. None may trap or hang on any input: masked lanes hold garbage.
 _LIBRARY = '''
 def floordiv(a, b):
     """Rounds down, for b > 0. Triton's // rounds toward zero."""

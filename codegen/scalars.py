@@ -211,7 +211,7 @@ _ON_SIZES = {"arith.divsi": "arith.divui", "arith.remsi": "arith.remui"}
 def host_expression(op: Op, operands: Sequence[str]) -> str | None:
     """Python that computes `op` on ints, or None if the op belongs in a kernel.
 
-    Arithmetic on `index` is taken not to overflow. Dividing by zero, which MLIR leaves undefined, divides by 1.
+    Arithmetic on `index` is taken not to overflow. A zero divisor, undefined in MLIR, acts as 1.
     """
     if not on_host(op):
         return None

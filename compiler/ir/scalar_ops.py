@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 
 from tilewright.compiler.ir.attributes import Scalar
 from tilewright.compiler.ir.core import Op
+from tilewright.compiler.ir.literals import round_to
 from tilewright.compiler.ir.scalar_signatures import Signature
 from tilewright.compiler.ir.scalar_table import (
     COMPARISONS,
@@ -80,7 +81,7 @@ def fold(op: Op, constants: Sequence[Scalar]) -> list[Scalar] | None:
         values = [_compiled(template, types[0])(*operands) for template in templates(row.python)]
     except (ArithmeticError, ValueError):  # Python raises where the hardware gives NaN, infinity or poison
         return None
-    return [_held(value, result.element) for value, result in zip(values, op.results, strict=True)]
+    return [round_to(value, result.element) for value, result in zip(values, op.results, strict=True)]
 
 
 @functools.cache
@@ -96,9 +97,3 @@ def _read(value: Scalar, type: ScalarType, reads: Reads) -> Scalar:
     if reads is Reads.UNSIGNED:
         return int(value) % (1 << type.bits)
     return -int(value) if reads is Reads.SIGNED and type is I1 else int(value)
-
-
-def _held(value: Scalar, type: ScalarType) -> Scalar:
-    from tilewright.compiler.ir.literals import round_to
-
-    return round_to(float(value) if type.is_float else int(value), type)

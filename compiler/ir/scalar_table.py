@@ -230,20 +230,20 @@ _INTEGER_ARITHMETIC = (
 
 _CASTS = (
     ScalarOp("arith.extf", sig.FLOAT_EXTEND, "{0}.to({to})", "{0}.to({to})", "{0}", cost=0),
-    ScalarOp("arith.truncf", sig.FLOAT_TRUNCATE, "to_float({0}, {to})", "{0}.to({to})", "{0}"),
+    ScalarOp("arith.truncf", sig.FLOAT_TRUNCATE, "convert({0}, {to})", "{0}.to({to})", "{0}"),
     ScalarOp("arith.extsi", sig.INT_EXTEND, "{0}.to({to})", "{0}.to({to})", "{0}"),
     ScalarOp("arith.extui", sig.INT_EXTEND, "unsigned({0}).to({to})", "{0}.to({to})", "{0}", reads=UNSIGNED),
     ScalarOp("arith.trunci", sig.INT_TRUNCATE, "{0}.to({to})", "{0}.to({to})", "{0}"),
     ScalarOp("arith.index_cast", sig.INDEX_CAST, "{0}.to({to})", "{0}.to({to})", "{0}", cost=0),
     ScalarOp("arith.index_castui", sig.INDEX_CAST, "unsigned({0}).to({to})", "{0}.to({to})", "{0}",
              cost=0, reads=UNSIGNED),
-    ScalarOp("arith.sitofp", sig.INT_TO_FLOAT, "to_float({0}, {to})", "{0}.to({to})", "float({0})"),
-    ScalarOp("arith.uitofp", sig.INT_TO_FLOAT, "to_float(unsigned({0}), {to})", "{0}.to({to})", "float({0})",
+    ScalarOp("arith.sitofp", sig.INT_TO_FLOAT, "convert({0}, {to})", "{0}.to({to})", "float({0})"),
+    ScalarOp("arith.uitofp", sig.INT_TO_FLOAT, "convert(unsigned({0}), {to})", "{0}.to({to})", "float({0})",
              reads=UNSIGNED),
     ScalarOp("arith.fptosi", sig.FLOAT_TO_INT, "{0}.to({to})", "{0}.to({to})", "int({0})"),
     ScalarOp("arith.fptoui", sig.FLOAT_TO_INT, "to_unsigned({0}).to({to})", "{0}.to({to})", "int({0})",
              reads=UNSIGNED),
-    ScalarOp("arith.bitcast", sig.BITCAST, "to_float({0}, {source}).view({to})", "{0}.to({to}, bitcast=True)",
+    ScalarOp("arith.bitcast", sig.BITCAST, "convert({0}, {source}).view({to})", "{0}.to({to}, bitcast=True)",
              cost=0, reads=BITS),
 )
 # fmt: on

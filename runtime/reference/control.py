@@ -1,0 +1,96 @@
+"""Branches, loops, calls and asserts. Lanes that take different paths are told apart by a mask."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from tilewright.compiler.diagnostics import ExecutionError
+from tilewright.compiler.ir.core import Op
+from tilewright.compiler.ir.ops import For, Forall
+from tilewright.compiler.syntax.module import lookup
+from tilewright.runtime.reference.arithmetic import biased
+from tilewright.runtime.reference.frame import Frame, Handler, writable
+from tilewright.runtime.reference.tensors import write_slice
+
+
+def _merged(condition: Tensor, chosen: Sequence[Tensor], others: Sequence[Tensor]) -> list[Tensor]:
+    return [torch.where(condition, a, b) for a, b in zip(chosen, others, strict=True)]
+
+
+def _if(frame: Frame, op: Op, operands: Sequence[Tensor]) -> list[Tensor]:
+    (condition,), (then, otherwise) = operands, op.regions
+    if not frame.among_active(condition).any():
+        return frame.run(otherwise, [])
+    if not frame.among_active(~condition).any():
+        return frame.run(then, [])
+    return _merged(
+        condition, frame.where(condition).run(then, []), frame.where(~condition).run(otherwise, [])
+    )
+
+
+def _for(frame: Frame, op: For, operands: Sequence[Tensor]) -> list[Tensor]:
+    index, upper, step, *carried = operands
+    is_unsigned = op.attrs.get("unsigned", False)
+
+    def below(a: Tensor, b: Tensor) -> Tensor:
+        return biased(a) < biased(b) if is_unsigned else a < b
+
+    running = frame.among_active(below(index, upper))
+    if found := frame.first_where(running & ~below(torch.zeros_like(step), step), step):
+        raise _bad_step(op, found[0])
+    while running.any():
+        if running.all():
+            carried = frame.run(op.body, [index, *carried])
+        else:
+            carried = _merged(running, frame.where(running).run(op.body, [index, *carried]), carried)
+        previous, index = index, index + step
+        running = running & below(index, upper) & below(previous, index)  # the step may overflow
+    return carried
+
+
+def _forall(frame: Frame, op: Forall, operands: Sequence[Tensor]) -> list[Tensor]:
+    """Iterations are unordered, so each reads the inits and none sees another's writes."""
+    inits, ranges = operands[: len(op.results)], [frame.ints(bounds) for bounds in op.ranges]
+    for _, _, step in ranges:
+        if step <= 0:
+            raise _bad_step(op, step)
+    results = {shared: writable(init) for shared, init in zip(op.carried, inits, strict=True)}
+    for point in itertools.product(*itertools.starmap(range, ranges)):
+        frame.run(op.body, [*map(frame.tensor, point), *inits])
+        for write in op.writes:
+            write_slice(frame, write, results[write.whole])
+    return list(results.values())
+
+
+def _bad_step(op: Op, step: int) -> ExecutionError:
+    return ExecutionError(f"the step of {op.name} is {step}, which is not positive", op.span)
+
+
+def _call(frame: Frame, op: Op, operands: Sequence[Tensor]) -> list[Tensor]:
+    callee = lookup(op, op.attrs["callee"])
+    if not callee.regions:
+        raise ExecutionError(f"@{callee.symbol} is called, but has no body", op.span)
+    try:
+        return replace(frame, values={}).run(callee.body, operands)
+    except RecursionError:
+        raise ExecutionError(f"calls of @{callee.symbol} nest too deeply", op.span) from None
+
+
+def _assert(frame: Frame, op: Op, operands: Sequence[Tensor]) -> list[Tensor]:
+    if frame.among_active(~operands[0]).any():
+        raise ExecutionError(f"assertion failed: {op.attrs['msg']}", op.span)
+    return []
+
+
+HANDLERS: dict[str, Handler] = {
+    "scf.if": _if,
+    "scf.for": _for,
+    "scf.forall": _forall,
+    "func.call": _call,
+    "cf.assert": _assert,
+}

@@ -1,0 +1,68 @@
+"""torch-mlir's scan and scatter."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from tilewright.compiler.ir.core import Block, Op
+from tilewright.compiler.ir.scalar_ops import SCALAR_OPS
+from tilewright.runtime.reference.frame import Frame, Handler, check_indices, check_sizes, writable
+
+
+def _is_associative(body: Block) -> bool:
+    step = body.terminator.operands[0].op
+    if step is None or step is not body.first or step.next is not body.last or step.name not in SCALAR_OPS:
+        return False
+    return SCALAR_OPS[step.name].identity is not None and set(step.operands) == set(body.args)
+
+
+def _scan(frame: Frame, op: Op, operands: Sequence[Tensor]) -> list[Tensor]:
+    """An exclusive scan starts from the accumulator, which then takes each value that the body yields."""
+    (source, output, accumulator), dim = operands, op.attrs["dimension"]
+    lines = source.movedim(dim, 0)
+    check_sizes(op, op.operands[1], output.shape, source.shape)
+    check_sizes(op, op.operands[2], accumulator.shape, lines.shape[1:])
+    if source.numel() == 0:
+        return [output, accumulator]
+    lines = writable(lines) if op.attrs["inclusive"] else torch.cat([accumulator[None], lines[:-1]])
+    if _is_associative(op.body):
+        for distance in (2**step for step in range((len(lines) - 1).bit_length())):
+            lines[distance:] = frame.run(op.body, [lines[:-distance], lines[distance:]])[0]
+    else:
+        for i in range(1, len(lines)):
+            lines[i] = frame.run_lanes(op.body, [lines[i - 1], lines[i]], accumulator.shape)[0]
+    return [lines.movedim(0, dim), lines[-1] if len(lines) > 1 else accumulator]
+
+
+def _scatter(frame: Frame, op: Op, operands: Sequence[Tensor]) -> list[Tensor]:
+    """Each update is a window of the original's last dimensions, moved by one row of the indices."""
+    updates, indices, original = operands
+    check_sizes(op, op.operands[1], indices.shape, [len(updates), len(op.attrs["dimension_map"])])
+    if updates.numel() == 0:
+        return [original]
+    row, *window = frame.coordinates(updates.shape)
+    target = [frame.tensor(0)] * (original.dim() - len(window)) + window
+    for column, dim in enumerate(op.attrs["dimension_map"]):
+        target[dim] = target[dim] + indices[:, column].long()[row]
+    check_indices(frame, op, op.operands[2], dict(enumerate(target)))
+    result, offsets = writable(original), torch.zeros_like(row)
+    for index, stride in zip(target, result.stride(), strict=True):
+        offsets = offsets + index * stride
+    offsets, elements, flat = offsets.expand(updates.shape).flatten(), updates.flatten(), result.view(-1)
+    for turn in _turns(offsets):
+        at = offsets[turn]
+        flat[at] = frame.run_lanes(op.body, [elements[turn], flat[at]], turn.shape)[0]
+    return [result]
+
+
+def _turns(offsets: Tensor) -> Sequence[Tensor]:
+    """The positions of the first update of each element, then of the second, and so on."""
+    ordered, positions = offsets.sort(stable=True)
+    earlier = torch.arange(len(offsets), device=offsets.device) - torch.searchsorted(ordered, ordered)
+    return positions[earlier.argsort()].split_with_sizes(earlier.bincount().tolist())
+
+
+HANDLERS: dict[str, Handler] = {"tm_tensor.scan": _scan, "tm_tensor.scatter": _scatter}
