@@ -1,1 +1,49 @@
-"""Compile MLIR linalg-on-tensors to Triton kernels that PyTorch can call, check and time."""
+"""Compile MLIR linalg-on-tensors to Triton kernels that PyTorch can call, check and time.
+
+Importing this package loads neither torch nor Triton; `compile` does.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from tilewright.compiler.diagnostics import ArgumentError, CompileError, Error, ExecutionError
+
+if TYPE_CHECKING:
+    from tilewright.compiler.syntax.module import Module
+    from tilewright.runtime.kernel import Kernel
+    from tilewright.runtime.sources import SourceLike
+
+__all__ = ["ArgumentError", "CompileError", "Error", "ExecutionError", "compile", "parse"]
+
+
+def compile(
+    source: SourceLike,
+    entry: str | None = None,
+    target: str | None = None,
+    transform: SourceLike | None = None,
+) -> Kernel:
+    """Compile a function to a callable.
+
+    Args:
+        source: MLIR text, or the Path of a file.
+        entry: The function's name, if the source leaves it ambiguous.
+        target: The GPU to schedule for, such as "sm_90". By default the one in use, or else an H100.
+        transform: A transform script, as text or a Path, to apply in place of any that the source holds.
+    """
+    from tilewright.compiler.schedule.target import target_named
+    from tilewright.runtime.compilation import Compilation
+
+    model = None if target is None else target_named(target)
+    compilation = Compilation(source, entry, transform)
+
+    from tilewright.runtime.kernel import Kernel  # last, so that bad text is refused before torch loads
+
+    return Kernel(compilation, model)
+
+
+def parse(source: SourceLike) -> Module:
+    """Parse and verify MLIR text, or the file at a Path. `str` of the result is MLIR."""
+    from tilewright.runtime.sources import read_module
+
+    return read_module(source)

@@ -1,0 +1,182 @@
+"""Bind a generated host function to a device: its kernels to launchers, and its other free names."""
+
+from __future__ import annotations
+
+import ctypes
+import dataclasses
+import functools
+import math
+import types
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn
+
+import torch
+from tilewright.codegen.program import Program
+
+from tilewright.compiler.diagnostics import ExecutionError
+from tilewright.compiler.ir.attributes import Dense
+from tilewright.compiler.schedule.target import Target, target_named
+from tilewright.runtime import triton_api
+from tilewright.runtime.arguments import torch_dtype
+from tilewright.runtime.compilation import DEFAULT_TARGET
+from tilewright.runtime.interpreter import DeviceAssertFailed, interpret
+from tilewright.runtime.triton_api import JitFunction
+
+Host = Callable[..., tuple[Any, ...]]
+"""Takes a function's arguments and `device=`, and returns its results."""
+
+
+class Launcher:
+    """Stands in for a kernel in `kernel[(programs,)](*args, **options)`."""
+
+    launch: Callable[..., None]
+
+    def __getitem__(self, grid: tuple[int]) -> Callable[..., None]:
+        return functools.partial(self.launch, grid[0])
+
+
+class InterpretingLauncher(Launcher):
+    def __init__(self, kernel: JitFunction, program: Program, device: torch.device) -> None:
+        self._kernel, self._spans = kernel, program.spans
+        self.launch = self._interpret
+
+    def _interpret(self, programs: int, *args: Any, **options: Any) -> None:
+        if programs <= 0:
+            return
+        try:
+            interpret(self._kernel, (programs,), args, options)
+        except DeviceAssertFailed as failure:
+            message = str(failure)
+            where = next((key for key in self._spans if message.startswith(f"{key}: ")), "")
+            raise ExecutionError(message.removeprefix(f"{where}: "), self._spans.get(where)) from None
+
+
+class GpuLauncher(Launcher):
+    """Compiles at the first launch. The variant's assumptions make that kernel right for every later one."""
+
+    def __init__(self, kernel: JitFunction, program: Program, device: torch.device) -> None:
+        self._kernel, self._index = kernel, device.index or 0
+        self._compiled: triton_api.CompiledKernel = None
+        self.launch = self._first_launch
+
+    def _first_launch(self, programs: int, *args: Any, **options: Any) -> None:
+        if programs <= 0:
+            return
+        with triton_api.LOCK:
+            if self._compiled is None:
+                driver = triton_api.active_driver()
+                compiled = triton_api.compile_for(self._kernel, args, options, driver.get_current_target())
+                self.launch = _launch_function(compiled, args, driver.get_current_stream, self._index)
+                self._compiled = compiled
+        self.launch(programs, *args)
+
+
+def _launch_function(
+    compiled: triton_api.CompiledKernel, args: Sequence[Any], current_stream: Callable[[int], int], index: int
+) -> Callable[..., None]:
+    """Written out for one signature, because a loop over the arguments would double a launch's cost."""
+    run, function, metadata = triton_api.direct_launcher(compiled)
+    names = [f"a{position}" for position in range(len(args))]
+    passed = [
+        f"{n}.data_ptr()" if isinstance(a, torch.Tensor) else n for n, a in zip(names, args, strict=True)
+    ]
+    source = (
+        f"def launch({', '.join(['programs', *names])}, **options):\n"
+        "    if programs > 0:\n"
+        f"        run(programs, 1, 1, stream({index}), function, metadata, None, None, None,\n"
+        f"            {', '.join(passed)})"
+    )
+    namespace: dict[str, Any] = {
+        "run": run,
+        "stream": current_stream,
+        "function": function,
+        "metadata": metadata,
+    }
+    exec(source, namespace)
+    launch: Callable[..., None] = namespace["launch"]
+    return launch
+
+
+LAUNCHERS: dict[str, Callable[[JitFunction, Program, torch.device], Launcher]] = {
+    "cpu": InterpretingLauncher,
+    "cuda": GpuLauncher,
+}
+
+
+class Constants:
+    """Tensor constants, each built once on each device, whichever variant asks."""
+
+    def __init__(self) -> None:
+        self._tensors: dict[tuple[Dense, torch.device], torch.Tensor] = {}
+
+    def tensor(self, constant: Dense, device: torch.device) -> torch.Tensor:
+        if (constant, device) not in self._tensors:
+            shape = [size or 0 for size in constant.type.shape]
+            dtype = torch_dtype(constant.type.element)
+            tensor = torch.empty(shape, dtype=dtype, device="meta" if device.type == "meta" else "cpu")
+            if not tensor.is_meta:
+                data = constant.data if constant.splat is None else constant.data * math.prod(shape)
+                ctypes.memmove(tensor.data_ptr(), data, tensor.nbytes)
+            self._tensors[constant, device] = tensor.to(device)
+        return self._tensors[constant, device]
+
+
+class LoadedProgram:
+    """A program whose source has been run, so that its kernels exist."""
+
+    def __init__(self, program: Program, constants: Constants) -> None:
+        self.program = program
+        self._namespace = triton_api.load(program.source)
+        self.constants = constants
+        self._hosts: dict[torch.device, Host] = {}
+
+    def host_on(self, device: torch.device) -> Host:
+        if device not in self._hosts:
+            host = self.bind(lambda kernel: LAUNCHERS[device.type](kernel, self.program, device))
+            is_one_of_several = device.type == "cuda" and torch.cuda.device_count() > 1
+            self._hosts[device] = _switching_device(host) if is_one_of_several else host
+        return self._hosts[device]
+
+    def bind(self, launcher: Callable[[JitFunction], Launcher], **overrides: Callable[..., Any]) -> Host:
+        """A copy of the host function that launches through `launcher(kernel)`."""
+        constants: Mapping[str, Dense] = self.program.constants
+        names = {
+            **self._namespace,
+            **{name: launcher(self._namespace[name]) for name in self.program.kernels},
+            **{
+                name: functools.cache(functools.partial(self.constants.tensor, c))
+                for name, c in constants.items()
+            },
+            "fail": self.fail,
+            "read_scalar": torch.Tensor.item,
+            **overrides,
+        }
+        return types.FunctionType(self._namespace[self.program.entry].__code__, names)
+
+    def fail(self, where: str, message: str) -> NoReturn:
+        raise ExecutionError(message, self.program.spans.get(where))
+
+
+def _switching_device(host: Host) -> Host:
+    def switching(*args: Any, device: torch.device) -> tuple[Any, ...]:
+        if device.index == torch.cuda.current_device():
+            return host(*args, device=device)
+        with torch.cuda.device(device):
+            return host(*args, device=device)
+
+    return switching
+
+
+@functools.cache
+def target_of(device: torch.device) -> Target:
+    """The model of a GPU of this machine. The CPU stands in for an H100."""
+    if device.type != "cuda":
+        return target_named(DEFAULT_TARGET)
+    gpu = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        model = target_named(gpu.gcnArchName.partition(":")[0])
+        return dataclasses.replace(model, sms=gpu.multi_processor_count)
+    model = target_named(f"sm_{gpu.major}{gpu.minor}")
+    return dataclasses.replace(
+        model, sms=gpu.multi_processor_count, shared_bytes=gpu.shared_memory_per_block_optin
+    )

@@ -1,0 +1,33 @@
+"""MLIR given as text or as a file."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from tilewright.compiler.diagnostics import Error, Source
+from tilewright.compiler.syntax.module import Module
+from tilewright.compiler.syntax.parser import parse
+
+SourceLike = str | os.PathLike[str] | Source
+
+
+def read_source(source: SourceLike) -> Source:
+    if isinstance(source, Source):
+        return source
+    if isinstance(source, str):
+        if source.endswith(".mlir") and len(source.split()) == 1:
+            raise Error(f"{source!r} is not MLIR text", help=f"to read a file, pass Path({source!r})")
+        return Source("<string>", source)
+    if not isinstance(source, os.PathLike):
+        raise Error(f"expected MLIR text (a str) or a Path, not {type(source).__name__}")
+    try:
+        return Source(os.fspath(source), Path(source).read_text(encoding="utf-8"))
+    except (OSError, UnicodeDecodeError) as error:
+        raise Error(f"cannot read {source}: {getattr(error, 'strerror', error)}") from None
+
+
+def read_module(source: SourceLike, lenient: bool = False) -> Module:
+    """If `lenient`, an unsupported function is an error only once it is asked for."""
+    source = read_source(source)
+    return parse(source.text, source.name, lenient=lenient)
