@@ -1,0 +1,268 @@
+"""The command line. Each command imports what it needs, so that `opt` and `--help` never load torch."""
+
+import json
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+import tilewright
+from tilewright.compiler.diagnostics import Error, ExecutionError, Source
+
+if TYPE_CHECKING:
+    from tilewright.runtime.kernel import Kernel
+
+app = typer.Typer(
+    help="Compile MLIR linalg-on-tensors to Triton kernels.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+File = Annotated[str, typer.Argument(metavar="FILE", help="An MLIR file, or - for standard input.")]
+Entry = Annotated[
+    str | None, typer.Option(metavar="F", help="The function, if the file leaves it ambiguous.")
+]
+Inputs = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--input",
+        metavar="X",
+        help="Once for each argument: a .npy or .pt file, a scalar, or 37x129xf32 for random data.",
+    ),
+]
+TargetName = Annotated[
+    str | None,
+    typer.Option(metavar="GPU", help="What to schedule for: sm_80, sm_90, sm_100, gfx942 or tiny."),
+]
+Transform = Annotated[str | None, typer.Option(metavar="FILE", help="A transform script to apply first.")]
+Output = Annotated[Path | None, typer.Option("--output", "-o", help="Write here, not to standard output.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+@app.command()
+def run(
+    file: File,
+    entry: Entry = None,
+    inputs: Inputs = None,
+    target: TargetName = None,
+    transform: Transform = None,
+    cpu: Annotated[bool, typer.Option("--cpu", help="Use the interpreter even if there is a GPU.")] = False,
+    seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="For random data.")] = 0,
+    bisect: Annotated[
+        bool, typer.Option("--bisect", help="Find the first pass that changes the results.")
+    ] = False,
+) -> None:
+    """Run a function, check it against torch, and print a summary."""
+    kernel = _compile(file, entry, target, transform)
+
+    import torch
+
+    from tilewright import summary
+    from tilewright.inputs import make_inputs
+    from tilewright.runtime import bisect as bisection
+    from tilewright.runtime.arguments import default_device, device_of
+
+    args = make_inputs(kernel.function, inputs or (), torch.device("cpu") if cpu else default_device(), seed)
+    summary.print_arguments(kernel.function, args)
+    with _asking_for_inputs(kernel, inputs):
+        if bisect:
+            bisection.bisect(kernel, args, lambda name: print(f"unchanged after {name}"))
+            print("no pass changes the results")
+        results = kernel.check(*args)
+    summary.print_results(results if isinstance(results, tuple) else (results,))
+    print(f"@{kernel.function.symbol} ran {summary.place(device_of(args))} and matches the torch reference")
+
+
+@app.command(context_settings={"ignore_unknown_options": True})
+def opt(
+    words: Annotated[
+        list[str] | None, typer.Argument(metavar="FILE [--PASS]...", help="Passes run in the order given.")
+    ] = None,
+    target: TargetName = None,
+    transform: Transform = None,
+    output: Output = None,
+    split: Annotated[
+        bool, typer.Option("--split-input-file", help="Treat parts between // ----- apart.")
+    ] = False,
+    print_after_all: Annotated[
+        bool, typer.Option("--print-after-all", help="Print the IR after each pass, to standard error.")
+    ] = False,
+    list_passes: Annotated[bool, typer.Option("--list-passes", help="Name the passes and stop.")] = False,
+) -> None:
+    """Print the IR after the named passes, as mlir-opt does."""
+    from tilewright import opt as driver
+    from tilewright.compiler.schedule.target import target_named
+    from tilewright.runtime.compilation import DEFAULT_TARGET
+
+    if list_passes:
+        print("\n".join(f"--{name}" for name in driver.PASS_NAMES))
+        return
+    names = [word.lstrip("-") for word in words or () if word.startswith("-") and word != "-"]
+    files = [word for word in words or () if not word.startswith("-") or word == "-"] or ["-"]
+    driver.check_pass_names(names)
+    if len(files) > 1:
+        raise Error(f"opt takes one file, not {len(files)}: {', '.join(files)}")
+    source, script = _read(files[0]), _read(transform) if transform else None
+    model = target_named(target or DEFAULT_TARGET)
+
+    def dump(name: str, module: object) -> None:
+        print(f"// ----- IR after {name}\n{str(module).rstrip()}\n", file=sys.stderr)
+
+    texts, failed = [], False
+    for part in driver.split(source) if split else [source]:
+        try:
+            module = driver.optimize(part, names, model, script, dump if print_after_all else None)
+            texts.append(f"{str(module).rstrip()}\n")
+        except Error as error:
+            if not split:
+                raise
+            _report(error)
+            texts.append("")
+            failed = True
+    _write(f"\n{driver.SPLIT_MARKER}\n".join(texts), output)
+    if failed:
+        raise typer.Exit(1)
+
+
+@app.command()
+def emit(
+    file: File,
+    entry: Entry = None,
+    inputs: Inputs = None,
+    target: TargetName = None,
+    transform: Transform = None,
+    output: Output = None,
+) -> None:
+    """Write a Python module that needs only torch and triton."""
+    from tilewright.codegen.standalone import standalone_module
+    from tilewright.compiler.assumptions import Assumptions
+    from tilewright.compiler.schedule.target import target_named
+    from tilewright.runtime.compilation import DEFAULT_TARGET, Compilation
+
+    model = target_named(target or DEFAULT_TARGET)
+    compilation = Compilation(_read(file), entry, _read(transform) if transform else None)
+    function = compilation.function
+    fast = Assumptions.declared(function)
+    if inputs:
+        import torch
+
+        from tilewright.inputs import make_inputs
+        from tilewright.runtime.arguments import checked_arguments
+
+        args = make_inputs(function, inputs, torch.device("meta"))
+        fast = Assumptions.of(function, checked_arguments(function, args, runs=False))
+    _write(standalone_module(compilation.module, function, [fast], model), output)
+
+
+@app.command()
+def explain(
+    file: File,
+    entry: Entry = None,
+    inputs: Inputs = None,
+    target: TargetName = None,
+    transform: Transform = None,
+    as_json: Json = False,
+) -> None:
+    """Show what was fused, what was not and why, schedules, traffic, registers and spills."""
+    kernel = _compile(file, entry, target, transform)
+
+    import torch
+
+    from tilewright.inputs import describe, make_inputs
+
+    args = make_inputs(kernel.function, inputs or (), torch.device("meta"))
+    with _asking_for_inputs(kernel, inputs):
+        report = kernel.explain(*args)
+    described = [describe(arg) for arg in args]
+    if as_json:
+        print(json.dumps({"inputs": described, **report.to_json()}, indent=2, default=str))
+    else:
+        print(f"inputs: {', '.join(described) or 'none'}\n{report}")
+
+
+@app.command()
+def bench(
+    file: File,
+    entry: Entry = None,
+    inputs: Inputs = None,
+    target: TargetName = None,
+    transform: Transform = None,
+    as_json: Json = False,
+) -> None:
+    """Time a function on the GPU, beside torch and the memory floor."""
+    kernel = _compile(file, entry, target, transform)
+
+    from tilewright import summary
+    from tilewright.inputs import make_inputs
+    from tilewright.runtime import timing
+    from tilewright.runtime.arguments import default_device
+
+    timing.require_gpu()
+    args = make_inputs(kernel.function, inputs or (), default_device())
+    with _asking_for_inputs(kernel, inputs):
+        kernel.check(*args)
+    timings = {
+        "tilewright": timing.measure(lambda: kernel(*args)),
+        "torch reference": timing.measure(lambda: kernel.reference(*args)),
+    }
+    floor = kernel.explain(*args).least_bytes / timing.copy_bandwidth()
+    if as_json:
+        print(json.dumps({"floor": floor, **{name: vars(t) for name, t in timings.items()}}, indent=2))
+    else:
+        summary.print_timings(timings, floor, default_device())
+
+
+def _read(file: str) -> Source:
+    from tilewright.runtime.sources import read_source
+
+    if file != "-":
+        return read_source(Path(file))
+    try:
+        return Source("<stdin>", sys.stdin.buffer.read().decode())
+    except UnicodeDecodeError as error:
+        raise Error(f"cannot read standard input: {error}") from None
+
+
+def _write(text: str, output: Path | None) -> None:
+    if output is None or str(output) == "-":
+        sys.stdout.write(text)
+        return
+    try:
+        output.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise Error(f"cannot write {output}: {error.strerror}") from None
+
+
+def _compile(file: str, entry: str | None, target: str | None, transform: str | None) -> "Kernel":
+    return tilewright.compile(_read(file), entry, target, _read(transform) if transform else None)
+
+
+@contextmanager
+def _asking_for_inputs(kernel: "Kernel", inputs: Sequence[str] | None) -> Iterator[None]:
+    """Made-up sizes and indices may be what the program rejects."""
+    try:
+        yield
+    except ExecutionError as error:
+        if not inputs and any(None in arg.shape or not arg.element.is_float for arg in kernel.function.args):
+            error.help = "the inputs were made up: give your own with --input, once for each argument"
+        raise
+
+
+def _report(error: Error) -> None:
+    sys.stdout.flush()
+    print(error if error.at else f"error: {error}", file=sys.stderr)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    try:
+        app(arguments, prog_name="tilewright")
+    except Error as error:
+        _report(error)
+        sys.exit(1)
+    except SystemExit as exit:
+        sys.exit(1 if exit.code == 2 else exit.code)  # a usage error is an error like the others

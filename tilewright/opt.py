@@ -1,0 +1,59 @@
+"""Run named passes over text, as `mlir-opt` does."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from collections.abc import Callable, Iterator, Sequence
+
+from tilewright.compiler.diagnostics import Error, Source
+from tilewright.compiler.passes.registry import PASSES
+from tilewright.compiler.pipeline import STAGES
+from tilewright.compiler.schedule.target import Target
+from tilewright.compiler.syntax.module import Module
+from tilewright.compiler.transform.interpreter import apply_transforms
+from tilewright.runtime.sources import read_module
+
+SPLIT_MARKER = "// -----"
+TRANSFORM = "transform-interpreter"
+PASS_NAMES = (*PASSES, *STAGES, TRANSFORM)
+
+
+def check_pass_names(names: Sequence[str]) -> None:
+    for name in names:
+        if name not in PASS_NAMES:
+            close = difflib.get_close_matches(name, PASS_NAMES, n=1)
+            help = f"did you mean --{close[0]}?" if close else "`tilewright opt --list-passes` names them all"
+            raise Error(f"there is no pass --{name}", help=help)
+
+
+def split(source: Source) -> Iterator[Source]:
+    """The parts between markers, each moved down to its own lines so that errors point into the file."""
+    line = 0
+    for part in re.split(rf"^{SPLIT_MARKER}[ \t\r]*$", source.text, flags=re.MULTILINE):
+        yield Source(source.name, "\n" * line + part)
+        line += part.count("\n")
+
+
+def optimize(
+    source: Source,
+    names: Sequence[str],
+    target: Target,
+    script: Source | None = None,
+    after_pass: Callable[[str, Module], None] | None = None,
+) -> Module:
+    """A `script` runs where the interpreter is named, or else first."""
+    module = read_module(source)
+    for name in [TRANSFORM, *names] if script and TRANSFORM not in names else names:
+        if name == TRANSFORM:
+            apply_transforms(module, read_module(script) if script else None)
+        elif name in PASSES:
+            for function in module.functions:
+                PASSES[name](function)
+        else:
+            for function in module.functions:
+                STAGES[name](function, target)
+        if after_pass:
+            after_pass(name, module)
+        module.verify()
+    return module
