@@ -1,0 +1,118 @@
+"""Host costs, which need no GPU: the time from text to Triton source, and the time of a warm call."""
+
+import os
+import tempfile
+import time
+import timeit
+from collections.abc import Callable
+from fnmatch import fnmatch
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+
+import tilewright as tw
+from benchmarks import stub_driver
+from benchmarks.linalg_text import Shape, Tensor, einsum, function_text
+from benchmarks.workloads import WORKLOADS, rmsnorm, softmax
+from tilewright.compiler.assumptions import Assumptions
+from tilewright.compiler.schedule.target import target_named
+from tilewright.runtime.compilation import DEFAULT_TARGET, Compilation
+
+_CALLS = 5000
+
+
+def transformer(layers: int, tokens: int = 512, width: int = 768, heads: int = 12) -> str:
+    """Pre-norm layers of attention and a gated feed-forward network."""
+    head, hidden = width // heads, 4 * width
+    weights: dict[str, Shape] = {
+        **dict.fromkeys(("norm1", "norm2"), (width,)),
+        **dict.fromkeys(("query", "key", "value", "merge"), (width, heads, head)),
+        **dict.fromkeys(("gate", "up", "down"), (width, hidden)),
+    }
+
+    def body(x: Tensor, mask: Tensor, *parameters: Tensor) -> Tensor:
+        for start in range(0, len(parameters), len(weights)):
+            norm1, norm2, query, key, value, merge, gate, up, down = parameters[start : start + len(weights)]
+            normed = rmsnorm(x, norm1)
+            q, k, v = (einsum("tw,whe->hte", normed, weight) for weight in (query, key, value))
+            scores = softmax(einsum("hte,hse->hts", q, k) * head**-0.5 + mask)
+            x += einsum("hte,whe->tw", einsum("hts,hse->hte", scores, v), merge)
+            normed = rmsnorm(x, norm2)
+            g, u = (einsum("tw,wf->tf", normed, weight) for weight in (gate, up))
+            x += einsum("tf,wf->tw", g * u / (g.map("arith.negf").map("math.exp") + 1.0), down)
+        return x
+
+    shapes: dict[str, Shape] = {"x": (tokens, width), "mask": (tokens, tokens)}
+    shapes |= {f"{name}_{layer}": shape for layer in range(layers) for name, shape in weights.items()}
+    return function_text("transformer", body, shapes, "f32")
+
+
+def chain(ops: int) -> str:
+    """One long chain of row operations. `ops` counts every op, those in bodies too."""
+
+    def body(x: Tensor, bias: Tensor) -> Tensor:
+        while len(x.lines) * 2 < ops:  # half of the function's ops are generics, which hold two more each
+            x = softmax((x + bias).map("math.tanh") * x)
+        return x
+
+    return function_text("chain", body, {"x": (256, 512), "bias": (512,)}, "f32")
+
+
+def large_constant(megabytes: int) -> str:
+    tensor = f"tensor<{megabytes * 250_000}xi32>"
+    return f"""
+        func.func @add_constant(%x: {tensor}) -> {tensor} {{
+          %constant = arith.constant dense<"0x{os.urandom(megabytes * 1_000_000).hex()}"> : {tensor}
+          %sum = arith.addi %x, %constant : {tensor}
+          return %sum : {tensor}
+        }}"""
+
+
+PROGRAMS: dict[str, Callable[[], str]] = {
+    "softmax": lambda: function_text("softmax", softmax, {"x": (16384, 4096)}, "bf16"),
+    "transformer_2_layers": partial(transformer, 2),
+    "chain_2000_ops": partial(chain, 2_000),
+    "chain_20000_ops": partial(chain, 20_000),
+    "constant_100_MB": partial(large_constant, 100),
+}
+
+
+def compile_seconds(text: str) -> tuple[float, float, int]:
+    """The time to read the text, the time to go on to Triton source, and the number of kernels."""
+    start = time.process_time()
+    compilation = Compilation(text)
+    read = time.process_time()
+    program = compilation.program(Assumptions.declared(compilation.function), target_named(DEFAULT_TARGET))
+    return read - start, time.process_time() - read, len(program.kernels)
+
+
+def call_seconds(call: Callable[[], object]) -> float:
+    call()
+    return min(timeit.repeat(call, number=_CALLS, repeat=20)) / _CALLS
+
+
+def main(patterns: Annotated[list[str] | None, typer.Argument(help="Globs over row names.")] = None) -> None:
+    """Time the compiler, and a warm call against a stub of the CUDA driver."""
+
+    def chosen(name: str) -> bool:
+        return any(fnmatch(name, pattern) for pattern in patterns or ["*"])
+
+    compile_seconds(PROGRAMS["softmax"]())  # builds the parser's tables
+    print(f"{'Text to Triton source':<36}{'read ms':>10}{'lower ms':>10}{'total ms':>10}{'kernels':>9}")
+    for name in filter(chosen, PROGRAMS):
+        read, lower, kernels = compile_seconds(PROGRAMS[name]())
+        print(f"{name:<36}{read * 1e3:>10.0f}{lower * 1e3:>10.0f}{(read + lower) * 1e3:>10.0f}{kernels:>9}")
+
+    print(f"\n{'A warm call, with a stub driver':<36}{'host us':>10}")
+    with tempfile.TemporaryDirectory() as folder:
+        stub_driver.install(Path(folder))
+        for workload in (w.shrunk() for w in WORKLOADS if "_" not in w.name and chosen(f"call_{w.name}")):
+            call = partial(tw.compile(workload.text), *workload.arguments(torch.device("cpu")))
+            print(f"{f'call_{workload.name}':<36}{call_seconds(call) * 1e6:>10.1f}")
+
+
+if __name__ == "__main__":
+    typer.run(main)
