@@ -99,6 +99,17 @@ def set_indexing(op: Structured, maps: Sequence[AffineMap], iterators: Sequence[
     op.attrs = {"indexing_maps": tuple(maps), "iterator_types": tuple(iterators)}
 
 
+def interchange(op: Structured, order: Sequence[int]) -> Structured | Refusal:
+    """Make loop `order[i]` of `op` its loop `i`, in place."""
+    if sorted(order) != list(range(op.num_loops)):
+        return Refusal(f"{list(order)} is not a permutation of the {op.num_loops} loops", op.span)
+    old_loops = AffineMap.of_dims(op.num_loops, order).inverse()
+    set_indexing(op, [map.compose(old_loops) for map in op.maps], [op.iterators[loop] for loop in order])
+    for index in op.index_ops():
+        index.attrs["dim"] = order.index(index.attrs["dim"])
+    return op
+
+
 def _position(builder: Builder, loop: int, part: Range | None) -> Value:
     """In a tile's body, the index that `loop` would have in the whole op."""
     index = builder.loop_index(loop)
