@@ -1,0 +1,70 @@
+"""Questions about the ops of a region, and moving them out of it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from tilewright.compiler.ir.affine import Call, Expr
+from tilewright.compiler.ir.builder import Builder
+from tilewright.compiler.ir.core import Block, Op, Value
+from tilewright.compiler.ir.ops import TERMINATORS, constant_of
+from tilewright.compiler.ir.scalar_ops import SCALAR_OPS
+
+_DIVISIONS = frozenset(
+    f"arith.{kind}" for kind in ("divsi", "divui", "remsi", "remui", "floordivsi", "ceildivsi", "ceildivui")
+)
+_HARMLESS = TERMINATORS | {"arith.constant", "linalg.index", "scf.if", "tensor.from_elements"}
+
+
+def may_trap(op: Op) -> bool:
+    """Whether running `op` where the program does not could fail."""
+    return any(map(_may_trap_alone, op.walk()))
+
+
+def _may_trap_alone(op: Op) -> bool:
+    if op.name in _DIVISIONS:
+        return constant_of(op.operands[1]) in (None, 0, -1)
+    if op.name in ("affine.apply", "affine.min", "affine.max"):
+        return any(map(_divides_by_unknown, op.attrs["map"].results))
+    if op.name == "tensor.dim":
+        return constant_of(op.operands[1]) not in range(op.operands[0].rank)
+    return op.name not in SCALAR_OPS and op.name not in _HARMLESS
+
+
+def _divides_by_unknown(expr: Expr) -> bool:
+    return any(
+        not atom.arguments[1].constant or _divides_by_unknown(atom.arguments[0])
+        for atom in expr.atoms()
+        if isinstance(atom, Call)
+    )
+
+
+def is_invariant(op: Op) -> bool:
+    """Whether `op` uses nothing from the block that it is in."""
+    block = op.block
+    return op.name != "linalg.index" and all(value.block is not block for value in op.all_operands())
+
+
+def inline_block(builder: Builder, block: Block, args: Sequence[Value]) -> list[Value]:
+    """Move the ops of `block` to the builder's place, and return what the block yields."""
+    for arg, value in zip(block.args, args, strict=True):
+        arg.replace_uses(value)
+    *ops, terminator = block
+    for op in ops:
+        builder.insert(op.detach())
+    return list(terminator.operands)
+
+
+def value_or_block(
+    builder: Builder, condition: Value, value: Value, block: Block, args: Sequence[Value]
+) -> Value:
+    """`value` where `condition` holds, and elsewhere what `block` makes of `args`."""
+
+    def compute(inner: Builder, _: Sequence[Value] = ()) -> list[Value]:
+        return inline_block(inner, block, args)
+
+    if not any(map(may_trap, block)):
+        return builder.scalar("arith.select", condition, value, *compute(builder))
+    arms: list[Callable[[Builder, Sequence[Value]], list[Value]]] = [lambda *_: [value], compute]
+    regions = [builder.region((), "scf.yield", arm) for arm in arms]
+    return builder.create("scf.if", [condition], [value.type], regions=regions).result

@@ -1,0 +1,1 @@
+"""The patterns of `canonicalize`, by the kind of op that they fold."""

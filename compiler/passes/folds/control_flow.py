@@ -1,0 +1,61 @@
+"""Branches and loops whose course is known."""
+
+from __future__ import annotations
+
+from tilewright.compiler.analysis.bounds import is_nonnegative
+from tilewright.compiler.ir.builder import static
+from tilewright.compiler.ir.core import Op
+from tilewright.compiler.ir.ops import For, Forall, Loop, constant_of
+from tilewright.compiler.passes.bodies import inline_block
+from tilewright.compiler.passes.rewrite import Outcome, Rewriter, pattern
+
+
+@pattern("scf.if")
+def inline_taken_branch(op: Op, rewriter: Rewriter) -> Outcome:
+    condition = constant_of(op.operands[0])
+    return None if condition is None else inline_block(rewriter, op.regions[0 if condition else 1], [])
+
+
+@pattern(Loop)
+def fold_short_loop(loop: Loop, rewriter: Rewriter) -> Outcome:
+    """A forall of one iteration stays: it is a grid that somebody asked for."""
+    if loop.attrs.get("unsigned"):
+        return None
+    ranges = [rewriter.known_of_scalars(loop).each(bounds) for bounds in loop.ranges]
+    if any(is_nonnegative(lower - upper) for lower, upper, _ in ranges):
+        return loop.inits
+    if not isinstance(loop, For):
+        return None
+    ((lower, upper, step),) = ranges
+    if is_nonnegative(upper - lower - 1) and is_nonnegative(lower + step - upper):
+        return inline_block(rewriter, loop.body, [loop.operands[0], *loop.inits])
+    return None
+
+
+@pattern(For)
+def forward_unchanged_values(loop: For, rewriter: Rewriter) -> Outcome:
+    """A value that every iteration hands on as it was is its init. What is left of it is dead."""
+    for result, arg, init, yielded in zip(
+        loop.results, loop.carried, loop.inits, loop.body.terminator.operands, strict=True
+    ):
+        if yielded in (arg, init) and (result.uses or arg.uses):
+            rewriter.revisit(*result.users, *arg.users)
+            result.replace_uses(init)
+            arg.replace_uses(init)
+            return loop.results
+    return None
+
+
+@pattern(Forall)
+def make_bounds_static(loop: Forall, rewriter: Rewriter) -> Outcome:
+    old = loop.lists
+    lists = {key: [static(bound) for bound in bounds] for key, bounds in old.items()}
+    if lists == old or any(isinstance(step, int) and step <= 0 for step in lists["step"]):
+        return None
+    types = [result.type for result in loop.results]
+    new = rewriter.create(loop.name, loop.inits, types, loop.attrs, [loop.regions.pop()], lists)
+    new.tags = loop.tags
+    return new.results
+
+
+PATTERNS = [inline_taken_branch, fold_short_loop, forward_unchanged_values, make_bounds_static]

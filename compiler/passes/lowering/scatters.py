@@ -1,0 +1,143 @@
+"""Scans, gathers and scatters."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tilewright.compiler.ir.affine import AffineMap, minimum, product
+from tilewright.compiler.ir.builder import Builder, parallel_insert
+from tilewright.compiler.ir.core import Block, Index, Op, Value
+from tilewright.compiler.ir.ops import PARALLEL, REDUCTION
+from tilewright.compiler.ir.scalar_ops import SCALAR_OPS
+from tilewright.compiler.ir.types import INDEX
+from tilewright.compiler.passes.bodies import inline_block, value_or_block
+from tilewright.compiler.passes.lowering.tensors import delinearized, loop_indices
+from tilewright.compiler.passes.requirements import assert_within
+from tilewright.compiler.passes.rewrite import Outcome, Rewriter, pattern
+
+_SCATTER_TILE = 256  # elements of the innermost dimension that one program updates
+
+
+@pattern("tm_tensor.scan")
+def lower_scan(op: Op, rewriter: Rewriter) -> Outcome:
+    """A reduction that also writes each partial result."""
+    (source, output, start), axis = op.operands, op.attrs["dimension"]
+    keeps_total = bool(op.results[1].uses)
+    combiner = _lone_combiner(op.body)
+    identity = SCALAR_OPS[combiner].identity if combiner else None
+    # With nothing to scan, the accumulator comes back as it was given.
+    from_identity = identity is not None and op.attrs["inclusive"] and (source.shape[axis] or not keeps_total)
+    if identity is not None and from_identity:
+        start = rewriter.fill(
+            rewriter.constant(identity(source.element), source.element), rewriter.empty_like(start)
+        )
+    last = rewriter.compute(lambda length: length - 1, rewriter.dim(source, axis))
+
+    def body(builder: Builder, args: Sequence[Value]) -> list[Value]:
+        element, total, _ = args
+        if from_identity or not (op.attrs["inclusive"] or keeps_total):
+            (combined,) = inline_block(builder, op.body, [total, element])
+        else:
+            edge, value = (0, element) if op.attrs["inclusive"] else (last, total)
+            at_edge = builder.compare("eq", builder.loop_index(axis), edge)
+            combined = value_or_block(builder, at_edge, value, op.body, [total, element])
+        return [combined, combined if op.attrs["inclusive"] else total]
+
+    whole = AffineMap.identity(source.rank)
+    row = AffineMap.of_dims(source.rank, (d for d in range(source.rank) if d != axis))
+    iterators = [REDUCTION if d == axis else PARALLEL for d in range(source.rank)]
+    return rewriter.generic([source], [start, output], [whole, row, whole], iterators, body).results[::-1]
+
+
+def _lone_combiner(body: Block) -> str | None:
+    step = body.terminator.operands[0].op
+    is_alone = step is not None and step is body.first and step.next is body.last
+    return (
+        step.name
+        if step and is_alone and step.name in SCALAR_OPS and set(step.operands) == set(body.args)
+        else None
+    )
+
+
+def _indexed_dims(op: Op) -> Sequence[int]:
+    return tuple(op.attrs["dimension_map" if op.name == "tm_tensor.scatter" else "dims"])
+
+
+def window_dims(op: Op) -> list[int | None]:
+    """For each dimension of the tensor that is indexed, the dimension of the windows that runs along it."""
+    if op.name == "tm_tensor.scatter":
+        missing = op.result.rank - (op.operands[0].rank - 1)
+        return [None if d < missing else d - missing + 1 for d in range(op.result.rank)]
+    windows, whole = (op.result, op.operands[0]) if op.name == "tensor.gather" else op.operands[:2]
+    batch = op.operands[-1].rank - 1
+    kept = [d for d in range(whole.rank) if windows.rank - batch == whole.rank or d not in op.attrs["dims"]]
+    return [batch + kept.index(d) if d in kept else None for d in range(whole.rank)]
+
+
+def _coordinate(builder: Builder, indices: Value, row: Sequence[Value], column: int) -> Value:
+    entry = builder.extract(indices, [*row, column])
+    return entry if entry.type is INDEX else builder.scalar("arith.index_cast", entry, type=INDEX)
+
+
+@pattern("tensor.gather")
+def lower_gather(op: Op, rewriter: Rewriter) -> Outcome:
+    (source, indices), dims, along = op.operands, list(op.attrs["dims"]), window_dims(op)
+    sizes = rewriter.sizes(indices)[:-1]
+    sizes += [1 if d in dims else rewriter.dim(source, d) for d in range(source.rank) if along[d] is not None]
+
+    def body(builder: Builder, _: Sequence[Value]) -> list[Value]:
+        loops = loop_indices(builder, len(sizes))
+        at = {d: loops[loop] for d, loop in enumerate(along) if loop is not None}
+        at |= {d: _coordinate(builder, indices, loops[: indices.rank - 1], i) for i, d in enumerate(dims)}
+        return [builder.extract(source, [at[d] for d in range(source.rank)])]
+
+    return [
+        rewriter.cast(rewriter.elementwise([], rewriter.empty(sizes, source.element), body), op.result.type)
+    ]
+
+
+@pattern("tensor.scatter", "tm_tensor.scatter")
+def lower_scatter(op: Op, rewriter: Rewriter) -> Outcome:
+    """Programs share out the dimensions that are not indexed, and each applies every update in order."""
+    updates, indices, dest = (
+        op.operands if op.name == "tm_tensor.scatter" else [op.operands[i] for i in (0, 2, 1)]
+    )
+    indexed, along = _indexed_dims(op), window_dims(op)
+    window = [1 if source is None else rewriter.dim(updates, source) for source in along]
+    batch, dest_sizes = rewriter.sizes(indices)[:-1], rewriter.sizes(dest)
+    count = rewriter.compute(lambda *sizes: product(sizes), *batch)
+    shared = [d for d in range(dest.rank) if d not in indexed]
+    steps = {d: _SCATTER_TILE if d == shared[-1] else 1 for d in shared}
+    grid = rewriter.forall([(0, window[d], steps[d]) for d in shared] or [(0, 1, 1)], [dest])
+
+    program = Builder(grid.body, grid.body.terminator, op.span)
+    origin: list[Index] = [0] * dest.rank
+    for d, start in zip(shared, grid.induction_vars, strict=False):
+        origin[d] = start
+        window[d] = (
+            1
+            if steps[d] == 1
+            else program.compute(lambda n, i: minimum(_SCATTER_TILE, n - i), window[d], start)
+        )
+    tile_sizes = [dest_sizes[d] if d in indexed else window[d] for d in range(dest.rank)]
+    loop = program.for_loop(0, count, 1, [program.extract_slice(grid.carried[0], origin, tile_sizes)])
+    parallel_insert(loop.result, grid.carried[0], origin, tile_sizes)
+
+    step, (tile,) = Builder(loop.body, loop.body.terminator, op.span), loop.carried
+    row = delinearized(step, loop.induction_vars[0], batch)
+    offsets: list[Index] = [0] * dest.rank
+    for column, d in enumerate(indexed):
+        offsets[d] = position = _coordinate(step, indices, row, column)
+        room = step.compute(lambda size, taken: size - taken + 1, dest_sizes[d], window[d])
+        assert_within(step, position, room, f"an index of {indices} into dimension {d} of {dest}")
+    kept = [d for d, source in enumerate(along) if source is not None]
+    at, sizes = [*row, *(origin[d] for d in kept)], [*[1] * len(row), *(window[d] for d in kept)]
+    update = step.extract_slice(updates, at, sizes, kept_dims=range(len(row), updates.rank))
+    if op.regions:
+        old = step.extract_slice(tile, offsets, window, kept_dims=kept)
+        update = step.elementwise([update], old, lambda builder, args: inline_block(builder, op.body, args))
+    loop.body.terminator.set_operands([step.insert_slice(update, tile, offsets, window)])
+    return grid.results
+
+
+PATTERNS = [lower_scan, lower_gather, lower_scatter]

@@ -1,0 +1,216 @@
+"""Arithmetic on tensors, named ops, and the `tensor` and `affine` ops that others can express."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tilewright.compiler.ir.affine import AffineMap, delinearize, linearize
+from tilewright.compiler.ir.attributes import Dense
+from tilewright.compiler.ir.builder import Builder
+from tilewright.compiler.ir.core import Index, Op, Value
+from tilewright.compiler.ir.ops import PARALLEL, REDUCTION, Structured, constant_of
+from tilewright.compiler.ir.scalar_ops import SCALAR_OPS
+from tilewright.compiler.ir.types import I1, INDEX, TensorType
+from tilewright.compiler.passes.bodies import inline_block, is_invariant, may_trap, value_or_block
+from tilewright.compiler.passes.rewrite import Outcome, Rewriter, pattern
+
+
+@pattern(Structured)
+def generalize(op: Structured, rewriter: Rewriter) -> Outcome:
+    if op.name == "linalg.generic" or (op.name == "linalg.fill" and op.operands[0].type is op.result.element):
+        return None
+    generic = rewriter.generic(op.inputs, op.inits, op.maps, op.iterators, op.regions.pop())
+    generic.tags = op.tags
+    return generic.results
+
+
+@pattern(*SCALAR_OPS, "tensor.bitcast")
+def lower_elementwise(op: Op, rewriter: Rewriter) -> Outcome:
+    if not op.results[0].is_tensor:
+        return None
+    name = "arith.bitcast" if op.name == "tensor.bitcast" else op.name
+    elements, rank = [result.element for result in op.results], op.results[0].rank
+    inits = [rewriter.empty_like(op.operands[-1], element) for element in elements]
+    maps = [AffineMap.of_dims(rank, range(operand.rank)) for operand in [*op.operands, *inits]]
+
+    def body(builder: Builder, args: Sequence[Value]) -> list[Value]:
+        return builder.create(name, args[: len(op.operands)], elements, op.attrs).results
+
+    generic = rewriter.generic(op.operands, inits, maps, [PARALLEL] * rank, body)
+    return [rewriter.cast(new, old.type) for new, old in zip(generic.results, op.results, strict=True)]
+
+
+@pattern("linalg.softmax")
+def lower_softmax(op: Op, rewriter: Rewriter) -> Outcome:
+    (source, init), axis = op.operands, op.attrs["dimension"]
+    kept = [d for d in range(source.rank) if d != axis]
+    whole, row = AffineMap.identity(source.rank), AffineMap.of_dims(source.rank, kept)
+    rows = rewriter.empty([rewriter.dim(source, d) for d in kept], source.element)
+
+    def reduce(tensor: Value, combiner: str, name: str) -> Value:
+        identity = SCALAR_OPS[combiner].identity
+        assert identity is not None
+        start = rewriter.fill(rewriter.constant(identity(source.element), source.element), rows)
+        iterators = [REDUCTION if d == axis else PARALLEL for d in range(source.rank)]
+        result = rewriter.generic(
+            [tensor], [start], [whole, row], iterators, lambda b, xs: [b.scalar(combiner, *xs)]
+        ).result
+        result.name = name
+        return result
+
+    def with_rows(tensor: Value, per_row: Value, binary: str, *then: str) -> Value:
+        def body(builder: Builder, args: Sequence[Value]) -> list[Value]:
+            value = builder.scalar(binary, *args[:2])
+            for unary in then:
+                value = builder.scalar(unary, value)
+            return [value]
+
+        return rewriter.generic(
+            [tensor, per_row], [init], [whole, row, whole], [PARALLEL] * source.rank, body
+        ).result
+
+    exp = with_rows(source, reduce(source, "arith.maxnumf", "row_max"), "arith.subf", "math.exp")
+    exp.name = "exp"
+    return [rewriter.cast(with_rows(exp, reduce(exp, "arith.addf", "row_sum"), "arith.divf"), op.result.type)]
+
+
+@pattern("arith.constant")
+def lower_splat_constant(op: Op, rewriter: Rewriter) -> Outcome:
+    dense = op.attrs["value"]
+    if not isinstance(dense, Dense) or dense.splat is None:
+        return None
+    return [rewriter.fill(rewriter.constant(dense.splat, op.result.element), rewriter.empty_like(op.result))]
+
+
+@pattern("tensor.splat")
+def lower_splat(op: Op, rewriter: Rewriter) -> Outcome:
+    return [rewriter.fill(op.operands[0], rewriter.empty(op.lists["sizes"], op.result.element))]
+
+
+def loop_indices(builder: Builder, count: int) -> list[Value]:
+    return [builder.loop_index(loop) for loop in range(count)]
+
+
+@pattern("tensor.generate")
+def lower_generate(op: Op, rewriter: Rewriter) -> Outcome:
+    init = rewriter.empty(op.lists["sizes"], op.result.element)
+    return [rewriter.elementwise([], init, lambda b, _: inline_block(b, op.body, loop_indices(b, init.rank)))]
+
+
+@pattern("tensor.insert")
+def lower_insert(op: Op, rewriter: Rewriter) -> Outcome:
+    value, tensor, *indices = op.operands
+    element = rewriter.fill(value, rewriter.empty([], tensor.element))
+    return [rewriter.insert_slice(element, tensor, indices, [1] * tensor.rank) if indices else element]
+
+
+@pattern("tensor.rank")
+def lower_rank(op: Op, rewriter: Rewriter) -> Outcome:
+    return [rewriter.constant(op.operands[0].rank)]
+
+
+@pattern("tensor.dim")
+def lower_dynamic_dim(op: Op, rewriter: Rewriter) -> Outcome:
+    tensor, dimension = op.operands
+    if constant_of(dimension) in range(tensor.rank):
+        return None
+    size = rewriter.constant(0)
+    for d, candidate in enumerate(map(rewriter.value, rewriter.sizes(tensor))):
+        size = (
+            rewriter.scalar("arith.select", rewriter.compare("eq", dimension, d), candidate, size)
+            if d
+            else candidate
+        )
+    return [size]
+
+
+@pattern("tensor.pad")
+def lower_computed_pad(op: Op, rewriter: Rewriter) -> Outcome:
+    """Pad with a placeholder, then choose between the padded tensor and the body's value."""
+    *computation, terminator = op.body
+    if not computation and terminator.operands[0].block is not op.body:
+        return None
+    if not any(arg.uses for arg in op.body.args) and not any(map(may_trap, computation)):
+        for inner in computation:
+            assert is_invariant(inner)
+            rewriter.insert(inner.detach())
+        return op.results
+    source, (low, high) = op.operands[0], (op.lists[side] for side in ("low", "high"))
+    padded = pad(rewriter, source, rewriter.constant(0, source.element), low, high, op.result.tensor_type)
+    sizes = rewriter.sizes(source)
+
+    def body(builder: Builder, args: Sequence[Value]) -> list[Value]:
+        indices, inside = loop_indices(builder, source.rank), builder.constant(1, I1)
+        for index, start, size in zip(indices, low, sizes, strict=True):
+            end = builder.compute(lambda a, b: a + b, start, size)
+            for test in (builder.compare("sge", index, start), builder.compare("slt", index, end)):
+                inside = builder.scalar("arith.andi", inside, test)
+        return [value_or_block(builder, inside, args[0], op.body, indices)]
+
+    return [rewriter.elementwise([padded], rewriter.empty_like(padded), body)]
+
+
+def pad(
+    builder: Builder,
+    source: Value,
+    value: Value,
+    low: Sequence[Index],
+    high: Sequence[Index],
+    type: TensorType,
+) -> Value:
+    body = builder.region([INDEX] * source.rank, "tensor.yield", lambda *_: [value])
+    lists = {"low": low, "high": high}
+    return builder.create("tensor.pad", [source], [type], {"nofold": False}, [body], lists).result
+
+
+def shape_entries(builder: Builder, reshape: Op) -> list[Value]:
+    shape = reshape.operands[1]
+    if listed := shape.defined_by("tensor.from_elements"):
+        return list(listed.operands)
+    return [builder.extract(shape, [d]) for d in range(reshape.result.rank)]
+
+
+@pattern("tensor.reshape")
+def list_reshape_sizes(op: Op, rewriter: Rewriter) -> Outcome:
+    shape = op.operands[1]
+    if shape.defined_by("tensor.from_elements"):
+        return None
+    type = shape.tensor_type.with_shape([op.result.rank])
+    op.set_operand(1, rewriter.create("tensor.from_elements", shape_entries(rewriter, op), [type]).result)
+    return op.results
+
+
+@pattern("affine.linearize_index")
+def lower_linearize(op: Op, rewriter: Rewriter) -> Outcome:
+    indices = op.fixed_operands
+    count, basis = len(indices), [1, *op.lists["basis"]][-len(indices) :]
+    return [rewriter.value(rewriter.compute(lambda *xs: linearize(xs[:count], xs[count:]), *indices, *basis))]
+
+
+@pattern("affine.delinearize_index")
+def lower_delinearize(op: Op, rewriter: Rewriter) -> Outcome:
+    return delinearized(rewriter, op.operands[0], [1, *op.lists["basis"]][-len(op.results) :])
+
+
+def delinearized(builder: Builder, position: Value, sizes: Sequence[Index]) -> list[Value]:
+    def index(d: int) -> Value:
+        return builder.value(builder.compute(lambda at, *basis: delinearize(at, basis)[d], position, *sizes))
+
+    return [index(d) for d in range(len(sizes))]
+
+
+PATTERNS = [
+    generalize,
+    lower_elementwise,
+    lower_softmax,
+    lower_splat_constant,
+    lower_splat,
+    lower_generate,
+    lower_insert,
+    lower_rank,
+    lower_dynamic_dim,
+    lower_computed_pad,
+    list_reshape_sizes,
+    lower_linearize,
+    lower_delinearize,
+]

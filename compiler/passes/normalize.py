@@ -1,0 +1,76 @@
+"""Brings a function to the normal form, which is all that scheduling and code generation read.
+
+Its ops are `linalg.generic`, `fill` and `index`; scalar `arith` and `math`; `affine.apply`, `min` and `max`;
+`cf.assert`; `scf.for`, `forall` and `if`; and of `tensor`: `empty`, `dim`, `extract`, the three slices,
+`collapse_shape`, `expand_shape`, `reshape`, `cast`, `pad`, `concat` and `from_elements`. What a generic looks
+like is in `generic_form.py`. Every requirement on sizes is an assert, so no other op need check one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from tilewright.compiler.diagnostics import Refusal
+from tilewright.compiler.ir.ops import Function
+from tilewright.compiler.passes import expansion, extracts, generic_form
+from tilewright.compiler.passes.canonicalize import CANONICAL, canonicalize
+from tilewright.compiler.passes.cleanup import reuse_equal_op
+from tilewright.compiler.passes.fusion import fuse_where_it_pays
+from tilewright.compiler.passes.inlining import inline_calls, reject_test_ops
+from tilewright.compiler.passes.lower import lower
+from tilewright.compiler.passes.rewrite import apply_patterns
+from tilewright.compiler.passes.size_checks import insert_size_checks
+from tilewright.compiler.passes.unit_dims import fold_unit_dims
+
+Pass = Callable[[Function], None]
+
+_MAX_FUSION_ROUNDS = 4
+_SIMPLIFICATIONS = [
+    *CANONICAL,
+    *generic_form.PATTERNS,
+    fold_unit_dims,
+    *extracts.PATTERNS,
+    *expansion.PATTERNS,
+    reuse_equal_op,
+]
+
+
+def simplify_generics(function: Function) -> None:
+    """Give generics their normal form, with no unit dimensions, hidden maps or reshapes between them.
+
+    This takes sizes to be equal where asserts say so. `canonicalize` must have run first: it resolves the
+    sizes that those asserts compare, so that they no longer depend on anything rewritten here.
+    """
+    apply_patterns(function, _SIMPLIFICATIONS, trust_asserts=True)
+
+
+def fuse(function: Function, notes: list[Refusal] | None = None) -> None:
+    """Fuse elementwise producers, and simplify what that uncovers, which may allow more fusion."""
+    refusals: list[Refusal] = []
+    for _ in range(_MAX_FUSION_ROUNDS):
+        refusals.clear()
+        if not fuse_where_it_pays(function, refusals):
+            break
+        simplify_generics(function)
+    if notes is not None:
+        notes += refusals
+
+
+NORMALIZE: list[tuple[str, Pass]] = [
+    ("inline", inline_calls),
+    ("reject-test-ops", reject_test_ops),
+    ("insert-size-checks", insert_size_checks),
+    ("lower", lower),
+    ("canonicalize", canonicalize),
+    ("simplify-generics", simplify_generics),
+    ("fuse", fuse),
+]
+
+
+def normalize(function: Function, notes: list[Refusal] | None = None) -> None:
+    """Check sizes, lower to linalg.generic, simplify and fuse: all that comes before scheduling."""
+    for _, step in NORMALIZE:
+        if step is fuse:
+            fuse(function, notes)
+        else:
+            step(function)
