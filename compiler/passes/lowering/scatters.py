@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tilewright.compiler.ir.affine import AffineMap, minimum, product
+from tilewright.compiler.ir.attributes import Scalar
 from tilewright.compiler.ir.builder import Builder, parallel_insert
 from tilewright.compiler.ir.core import Block, Index, Op, Value
 from tilewright.compiler.ir.ops import PARALLEL, REDUCTION
@@ -21,42 +22,43 @@ _SCATTER_TILE = 256  # elements of the innermost dimension that one program upda
 @pattern("tm_tensor.scan")
 def lower_scan(op: Op, rewriter: Rewriter) -> Outcome:
     """A reduction that also writes each partial result."""
-    (source, output, start), axis = op.operands, op.attrs["dimension"]
-    keeps_total = bool(op.results[1].uses)
-    combiner = _lone_combiner(op.body)
-    identity = SCALAR_OPS[combiner].identity if combiner else None
-    # With nothing to scan, the accumulator comes back as it was given.
-    from_identity = identity is not None and op.attrs["inclusive"] and (source.shape[axis] or not keeps_total)
-    if identity is not None and from_identity:
-        start = rewriter.fill(
-            rewriter.constant(identity(source.element), source.element), rewriter.empty_like(start)
-        )
+    (source, output, given), axis = op.operands, op.attrs["dimension"]
+    is_inclusive, returns_total = op.attrs["inclusive"], bool(op.results[1].uses)
+    identity = _identity_of(op.body) if is_inclusive else None
+    start = given
+    if identity is not None:
+        start = rewriter.fill(rewriter.constant(identity, source.element), rewriter.empty_like(given))
     last = rewriter.compute(lambda length: length - 1, rewriter.dim(source, axis))
 
     def body(builder: Builder, args: Sequence[Value]) -> list[Value]:
         element, total, _ = args
-        if from_identity or not (op.attrs["inclusive"] or keeps_total):
+        if identity is not None or not (is_inclusive or returns_total):
             (combined,) = inline_block(builder, op.body, [total, element])
         else:
-            edge, value = (0, element) if op.attrs["inclusive"] else (last, total)
+            edge, value = (0, element) if is_inclusive else (last, total)
             at_edge = builder.compare("eq", builder.loop_index(axis), edge)
             combined = value_or_block(builder, at_edge, value, op.body, [total, element])
-        return [combined, combined if op.attrs["inclusive"] else total]
+        return [combined, combined if is_inclusive else total]
 
     whole = AffineMap.identity(source.rank)
     row = AffineMap.of_dims(source.rank, (d for d in range(source.rank) if d != axis))
     iterators = [REDUCTION if d == axis else PARALLEL for d in range(source.rank)]
-    return rewriter.generic([source], [start, output], [whole, row, whole], iterators, body).results[::-1]
+    total, partials = rewriter.generic(
+        [source], [start, output], [whole, row, whole], iterators, body
+    ).results
+    if is_inclusive and returns_total:
+        # The accumulator takes what the body yields, and the body first runs on the second element.
+        total = rewriter.scalar("arith.select", rewriter.compare("sgt", last, 0), total, given)
+    return [partials, total]
 
 
-def _lone_combiner(body: Block) -> str | None:
+def _identity_of(body: Block) -> Scalar | None:
+    """If the body is one known combiner, and no more."""
     step = body.terminator.operands[0].op
-    is_alone = step is not None and step is body.first and step.next is body.last
-    return (
-        step.name
-        if step and is_alone and step.name in SCALAR_OPS and set(step.operands) == set(body.args)
-        else None
-    )
+    if step is None or step is not body.first or step.next is not body.last or step.name not in SCALAR_OPS:
+        return None
+    identity = SCALAR_OPS[step.name].identity
+    return identity(step.result.element) if identity and set(step.operands) == set(body.args) else None
 
 
 def _indexed_dims(op: Op) -> Sequence[int]:

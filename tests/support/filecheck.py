@@ -1,0 +1,93 @@
+"""Runs a `.mlir` test in this process.
+
+Each `// RUN: opt %s --flag ... | filecheck %s [--check-prefix=NAME]` line is followed. Besides the text, the
+results are checked: every function must give what it gave before the passes, on random arguments. A line
+`// ARGS: @function 7x5 3` chooses a function's shapes and integers, and may be repeated; `-` leaves one
+argument to the default, in which every dynamic size is 6 and every integer 2. `// ARGS: @function skip`
+is for a function that cannot run.
+"""
+
+import re
+import shlex
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import torch
+from filecheck.matcher import Matcher
+from filecheck.options import parse_argv_options
+
+from tilewright.compiler.passes.registry import PASSES
+from tilewright.compiler.syntax.parser import parse
+from tilewright.compiler.transform.interpreter import apply_transforms
+from tilewright.runtime.compare import compare_results
+from tilewright.runtime.reference import evaluate
+
+DEFAULT_SIZE, DEFAULT_INTEGER = 6, 2
+RUN = re.compile(r"^// RUN: opt %s (.*?) \| filecheck %s(.*)$", re.MULTILINE)
+
+
+def run_filecheck(path):
+    text = Path(path).read_text()
+    runs = RUN.findall(text)
+    assert runs, f"{path} has no RUN line"
+    for flags, options in runs:
+        before, after = parse(text, str(path)), parse(text, str(path))
+        for flag in shlex.split(flags):
+            run_pass(after, flag.removeprefix("--"))
+        match(str(after), path, shlex.split(options))
+        assert_upstream_accepts(str(after))
+        for original, rewritten in zip(before.functions, after.functions, strict=True):
+            for spelled in re.findall(rf"^// ARGS: @{original.symbol}\b(.*)$", text, re.MULTILINE) or [""]:
+                if spelled.strip() != "skip":
+                    assert_same_results(original, rewritten, random_arguments(original, spelled))
+
+
+def run_pass(module, name):
+    if name == "transform-interpreter":
+        apply_transforms(module)
+    else:
+        for function in module.functions:
+            PASSES[name](function)
+    module.verify()
+
+
+def match(output, path, options):
+    with tempfile.TemporaryDirectory() as folder:
+        output_path = Path(folder, "output.mlir")
+        output_path.write_text(output)
+        arguments = ["filecheck", str(path), f"--input-file={output_path}", *options]
+        assert Matcher.from_opts(parse_argv_options(arguments)).run() == 0, output
+
+
+def assert_upstream_accepts(text):
+    if shutil.which("mlir-opt-22") and "tm_tensor." not in text:
+        verdict = subprocess.run(["mlir-opt-22"], input=text, capture_output=True, text=True)
+        assert verdict.returncode == 0, verdict.stderr
+
+
+def assert_same_results(original, rewritten, args):
+    compare_results(evaluate(rewritten, args), evaluate(original, args), original)
+
+
+def random_arguments(function, spelled=""):
+    """Integer tensors hold 0, 1 and 2, so that they can index."""
+    generator = torch.Generator().manual_seed(0)
+    entries = spelled.split() or ["-"] * len(function.args)
+    return [_argument(arg, entry, generator) for arg, entry in zip(function.args, entries, strict=True)]
+
+
+def _argument(arg, entry, generator):
+    if not arg.is_tensor and arg.element.is_float:
+        return 0.75 if entry == "-" else float(entry)
+    if not arg.is_tensor:
+        value = DEFAULT_INTEGER if entry == "-" else int(entry)
+        return bool(value) if arg.element.bits == 1 else value
+    declared = [DEFAULT_SIZE if size is None else size for size in arg.shape]
+    shape = declared if entry == "-" else [int(size) for size in entry.split("x")]
+    if arg.element.is_float:
+        values = torch.randn(shape, generator=generator)
+    else:
+        values = torch.randint(3, shape, generator=generator)
+    return values.to(getattr(torch, arg.element.torch))
