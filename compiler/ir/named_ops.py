@@ -163,7 +163,7 @@ def _random(builder: Builder, args: Sequence[Value], attrs: Attrs) -> Value:
         state = apply("add", convert(builder, builder.loop_index(loop), I32), state)
         state = apply("mul", state, builder.constant(1103515245, I32))
         state = apply("add", state, builder.constant(12345, I32))
-    shifted = apply("add", builder.constant(2147483647, F64), convert(builder, state, F64))
+    shifted = apply("add", convert(builder, state, F64), builder.constant(2147483647, F64))
     scale = apply("mul", apply("sub", high, low), builder.constant(2.3283064e-10, F64))
     return convert(builder, apply("add", apply("mul", shifted, scale), low), out.element)
 

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from lark import Token
 
 from tilewright.compiler.diagnostics import CompileError, Source, Span
 from tilewright.compiler.ir.affine import AffineMap
-from tilewright.compiler.ir.attributes import UNIT, OpaqueAttr, Scalar
+from tilewright.compiler.ir.attributes import UNIT, Dense, OpaqueAttr, Scalar
 from tilewright.compiler.ir.types import F64, I1, I64, SCALAR_TYPES, OpaqueType, ScalarType, TensorType, Type
 from tilewright.compiler.syntax.affine_maps import read_affine_map
 from tilewright.compiler.syntax.constants import read_dense, read_integer, read_resource, read_scalar
@@ -21,6 +21,7 @@ from tilewright.compiler.syntax.vocabulary import way_out
 
 _TENSOR = re.compile(r"tensor\s*<\s*((?:(?:\d{1,18}|\?)\s*x\s*)*)(.*?)\s*>", re.ASCII | re.DOTALL)
 _RESOURCE = re.compile(rf"({STRING}|[\w$.\-]++)\s*:\s*({STRING})")
+_INDEX_VECTOR = re.compile(r"vector<([0-9])xi64>")
 _HANDLE_PREFIXES = ("!transform.", "!pdl.")
 
 
@@ -49,7 +50,8 @@ class FunctionType(NamedTuple):
 class Unsupported(OpaqueAttr):
     """An attribute of a type that is out of scope. As a tag it does no harm; an op that needs it fails."""
 
-    error: CompileError
+    error: CompileError = field(compare=False)
+    as_tensor: Dense | None = None  # exporters write a convolution's strides as a vector
 
 
 def inside_angles(text: str) -> str:
@@ -89,7 +91,7 @@ class AttributeReader:
     def define_alias(self, name: Token, node: Node) -> None:
         """An alias that cannot be read is an error only where it is used."""
         try:
-            value = self.type(node) if name.type == "TYPE" else self.attribute(node)
+            value = self.type(node) if name.type == "TYPE_ALIAS" else self.attribute(node)
         except CompileError as error:
             value = error
         if name.value in self._aliases:
@@ -196,7 +198,11 @@ class AttributeReader:
                 return Unsupported(f"{token.value} : {type}", error)
             return read_resource(self.source.text[slice(*found)], type, span)
 
-        return self._typed(token, spelled, read)
+        value = self._typed(token, spelled, read)
+        if isinstance(value, Unsupported) and (vector := _INDEX_VECTOR.fullmatch(spelled)):
+            type = TensorType((int(vector[1]),), I64)
+            return replace(value, as_tensor=read_dense(inside_angles(token.value), type, self.span(token)))
+        return value
 
     def _array(self, token: Token) -> Any:
         element, _, entries = inside_angles(token.value).partition(":")

@@ -32,12 +32,14 @@ MLIR = _pattern(
     WORD=IDENTIFIER,
     NUMBER=r"-?(?:0x[0-9a-fA-F]++|\d++(?:\.\d*+(?:[eE][-+]?\d++)?)?)",
     ALIAS=rf"#{_SUFFIX}",
+    TYPE_ALIAS=rf"!{_SUFFIX}(?=\s*+=)",
     TYPE=rf"!{_SUFFIX}",
     STRING=STRING,
     SYMBOL=rf"@(?:{_SUFFIX}|{STRING})(?:::@(?:{_SUFFIX}|{STRING}))*+",
     LABEL=rf"\^{_SUFFIX}",
     RESOURCES=r"\{-#",
 )
+RESULTS = re.compile(rf"%{_SUFFIX}(?::\d++|\s*+,\s*+%{_SUFFIX})*+\s*+=")
 AFFINE = _pattern(WORD=IDENTIFIER, NUMBER=r"0x[0-9a-fA-F]++|\d++")
 
 _ANGLED_KINDS = {

@@ -21,6 +21,7 @@ class Failure:
     error: CompileError
     is_function: bool = True
     is_private: bool = False
+    callees: tuple[str, ...] = ()
 
 
 def modules_in(op: Op) -> Iterator[Op]:
@@ -35,6 +36,10 @@ def calls_in(op: Op) -> list[Op]:
     return [inner for inner in op.walk() if inner.name == "func.call"]
 
 
+def callees_of(op: Op) -> tuple[str, ...]:
+    return tuple(call.attrs["callee"] for call in calls_in(op))
+
+
 def lookup(op: Op, symbol: str) -> Function:
     """The function that `symbol` names in the nearest module around `op`."""
     module = next((outer for outer in op.ancestors() if outer.name == "builtin.module"), None)
@@ -42,6 +47,18 @@ def lookup(op: Op, symbol: str) -> Function:
         if isinstance(candidate, Function) and candidate.symbol == symbol:
             return candidate
     raise CompileError(f"there is no function @{symbol}", op.span)
+
+
+def _require_bodies(entry: Function) -> None:
+    """MLIR lets a function call one that is only declared, but that cannot be compiled."""
+    unvisited = {op.symbol: op for op in entry.block if isinstance(op, Function)}
+    pending = [entry]
+    while pending:
+        for call in calls_in(pending.pop()):
+            if callee := unvisited.pop(call.attrs["callee"], None):
+                if not callee.regions:
+                    raise CompileError(f"@{callee.symbol} has no body", call.span, "define it in this module")
+                pending.append(callee)
 
 
 def _listed(symbols: Iterable[str]) -> str:
@@ -76,10 +93,11 @@ class Module:
             raise self._ambiguity(candidates)
         if isinstance(candidates[0], Failure):
             raise candidates[0].error
+        _require_bodies(candidates[0])
         return candidates[0]
 
     def _outermost(self, candidates: list[Function | Failure]) -> list[Function | Failure]:
-        called = {call.attrs["callee"] for call in calls_in(self.op)} if len(candidates) > 1 else set()
+        called = {*callees_of(self.op), *(callee for failure in self.failures for callee in failure.callees)}
         uncalled = [candidate for candidate in candidates if candidate.symbol not in called]
         return [candidate for candidate in uncalled if not is_private(candidate)] or uncalled or candidates
 

@@ -13,7 +13,7 @@ from tilewright.compiler.ir.ops import Function
 from tilewright.compiler.ir.verifier import verify_outside_functions
 from tilewright.compiler.ir.verifier_control import call_errors
 from tilewright.compiler.syntax.lexer import scan
-from tilewright.compiler.syntax.module import Failure, Module, calls_in, is_private, modules_in
+from tilewright.compiler.syntax.module import Failure, Module, callees_of, is_private, modules_in
 from tilewright.compiler.syntax.reader import Reader
 from tilewright.compiler.syntax.recovery import parse_items
 from tilewright.compiler.syntax.tree import parse_tree
@@ -109,8 +109,8 @@ def _drop_callers(module: Op, failures: Sequence[Failure]) -> list[Failure]:
     functions = [op for op in module.body if isinstance(op, Function)]
     callers: dict[str, list[Function]] = defaultdict(list)
     for function in functions:
-        for call in calls_in(function):
-            callers[call.attrs["callee"]].append(function)
+        for callee in callees_of(function):
+            callers[callee].append(function)
     gone = [failure for failure in failures if failure.block is module.body]
     pending = list(call_errors(module))
     pending += [(caller, failure.error) for failure in gone for caller in callers[failure.symbol]]
@@ -119,7 +119,9 @@ def _drop_callers(module: Op, failures: Sequence[Failure]) -> list[Failure]:
         function, error = pending.pop()
         if function.is_attached:
             function.detach()
-            is_helper = is_private(function) or any(c is not function for c in callers[function.symbol])
-            dropped.append(Failure(module.body, function.symbol, error, is_private=is_helper))
+            failure = Failure(
+                module.body, function.symbol, error, True, is_private(function), callees_of(function)
+            )
+            dropped.append(failure)
             pending += [(caller, error) for caller in callers[function.symbol]]
     return dropped

@@ -168,7 +168,9 @@ def take(op: Draft, name: str, kind: Kind, default: Any = _REQUIRED) -> Any:
             raise op.error(f"needs the attribute `{name}`")
         return default
     if isinstance(value := op.attrs.pop(name), Unsupported):
-        raise value.error
+        if value.as_tensor is None:
+            raise value.error
+        value = value.as_tensor
     if (converted := kind.convert(value)) is None:
         raise op.error(f"expects `{name}` to be {kind.description}")
     return converted

@@ -65,7 +65,8 @@ class Reader(Scope):
 
     def _item(self, item: Node, block: Block) -> None:
         if isinstance(item, Unreadable):
-            self.failures.append(Failure(block, item.symbol, item.error, item.name.endswith("func")))
+            is_function = item.name.endswith("func")
+            self.failures.append(Failure(block, item.symbol, item.error, is_function, item.is_private))
             return
         if isinstance(item, Token) or item.data == "alias":
             first = item if isinstance(item, Token) else item.children[0]
@@ -84,7 +85,8 @@ class Reader(Scope):
                 raise
             if block.last and block.last.span is draft.span:
                 block.last.detach()
-            self.failures.append(Failure(block, symbol, error, draft.name.endswith("func")))
+            is_private = any(form.scan_values(lambda token: token in ("private", '"private"')))
+            self.failures.append(Failure(block, symbol, error, draft.name.endswith("func"), is_private))
 
     def _symbol(self, form: Node) -> str | None:
         """The name of a function, which may be unreadable otherwise."""

@@ -23,6 +23,7 @@ class Unreadable:
     name: str
     symbol: str
     error: CompileError
+    is_private: bool
 
 
 def parse_items(source: Source, lexemes: Sequence[Lexeme]) -> list[Node]:
@@ -49,7 +50,7 @@ def _begins_item(lexemes: Sequence[Lexeme], position: int) -> bool:
     following = lexemes[position + 1].text if position + 1 < len(lexemes) else ""
     if kind == WORD:
         return "." in text or shape_of(text) is not None
-    return kind == "RESOURCES" or (kind, following) in (("ALIAS", "="), ("TYPE", "="), ("STRING", "("))
+    return kind == "RESOURCES" or (kind, following) in (("ALIAS", "="), ("TYPE_ALIAS", "="), ("STRING", "("))
 
 
 def _split(lexemes: Sequence[Lexeme]) -> list[Sequence[Lexeme]]:
@@ -70,4 +71,4 @@ def _parse_item(source: Source, item: Sequence[Lexeme]) -> list[Node]:
         symbols = [item[position].text for position in _outermost(item) if item[position].kind == "SYMBOL"]
         if not symbols or name.startswith("transform."):
             raise
-        return [Unreadable(name, unquote(symbols[0][1:]), error)]
+        return [Unreadable(name, unquote(symbols[0][1:]), error, item[1].text == "private")]

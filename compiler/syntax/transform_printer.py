@@ -38,11 +38,14 @@ _FORMATS = {
     ),
 }
 _KEYWORDS = ("interface", "failure_propagation_mode")
+_BOOLEANS = ("fail_on_payload_too_small", "pass_through_empty_handle")  # any other True is a unit attribute
 _PLACEHOLDER = re.compile(r"\$(\w+)")
 
 
 def _dictionary(w: Writer, attrs: dict[str, Any]) -> str:
-    return w.dictionary({key: UNIT if value is True else value for key, value in attrs.items()})
+    return w.dictionary(
+        {k: UNIT if value is True and k not in _BOOLEANS else value for k, value in attrs.items()}
+    )
 
 
 def _value(w: Writer, op: Op, key: str) -> str:

@@ -112,7 +112,7 @@ def _read_clauses(scope: Scope, op: Draft, clauses: Node) -> None:
             key = None
 
 
-def transform(scope: Scope, op: Draft, clauses: Node, signature: Node, arrow: Node) -> None:
+def transform(scope: Scope, op: Draft, clauses: Node, signature: Node = None, arrow: Node = None) -> None:
     _read_clauses(scope, op, clauses)
     if signature and signature.data == "function_type":
         op.types = scope.types(signature.children[1].children)
@@ -155,6 +155,8 @@ def take_transform_attrs(op: Draft) -> dict[str, Any]:
             attrs[key] = names.get(attrs[key], attrs[key])
     op.attrs = {}
     for region in op.regions if op.name != "transform.apply_patterns" else ():
+        if region.last and region.last.name == "tensor.yield":  # a bare `yield`
+            region.last.name = "transform.yield"
         if region.last is None or region.last.name != "transform.yield":
             Builder(region, span=op.span).create("transform.yield")
     return attrs

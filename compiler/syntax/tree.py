@@ -16,7 +16,7 @@ import lark
 from lark import Lark, Token, Tree, UnexpectedToken
 
 from tilewright.compiler.diagnostics import CompileError, Source, Span
-from tilewright.compiler.syntax.lexer import PUNCTUATION, WORD, Lexeme
+from tilewright.compiler.syntax.lexer import PUNCTUATION, RESULTS, WORD, Lexeme
 from tilewright.compiler.syntax.vocabulary import shape_of, unsupported_op
 
 Node = Any
@@ -81,6 +81,8 @@ def parse_tree(source: Source, lexemes: Sequence[Lexeme], start: str = "file") -
                 kind = _word_terminal(text, parser.choices())
             elif kind == PUNCTUATION:
                 kind = literals.get(text, kind)
+            elif kind == "VALUE" and "_UNTYPED" in parser.choices() and RESULTS.match(source.text, offset):
+                parser.feed_token(Token("_UNTYPED", ""))
             parser.feed_token(Token(kind, text, offset))
             position += 1
         tree: Tree[Token] = parser.feed_eof()

@@ -61,8 +61,8 @@ def _moved(dialect: str, names: str) -> dict[str, str]:
 STANDARD_OPS = {
     **_moved(
         "arith",
-        "addf addi bitcast cmpf cmpi constant divf fptosi fptoui index_cast maxsi maxui minsi minui mulf muli "
-        "negf remf select sitofp subf subi trunci uitofp and:andi or:ori xor:xori fpext:extf fptrunc:truncf "
+        "addf addi bitcast cmpf cmpi constant divf fptosi fptoui index_cast maxsi maxui minsi minui mulf "
+        "muli negf remf select sitofp subf subi trunci uitofp and:andi or:ori xor:xori fpext:extf fptrunc:truncf "
         "sexti:extsi zexti:extui divi_signed:divsi divi_unsigned:divui remi_signed:remsi remi_unsigned:remui "
         "ceildivi_signed:ceildivsi floordivi_signed:floordivsi shift_left:shli shift_right_signed:shrsi "
         "shift_right_unsigned:shrui maxf:maximumf minf:minimumf",
@@ -129,6 +129,11 @@ OLD_NAMES = {
 
 _TODAY = {
     "module": "builtin.module",
+    **_moved(  # inside a `transform.sequence` these print with no prefix
+        "transform",
+        "apply_cse apply_dce apply_licm apply_patterns cast foreach get_consumers_of_result get_defining_op "
+        "get_parent_op get_producer_of_operand get_result include merge_handles print sequence split_handle",
+    ),
     **STANDARD_OPS,
     **{f"std.{old}": new for old, new in STANDARD_OPS.items()},
     **OLD_NAMES,

@@ -1,0 +1,12 @@
+from pathlib import Path
+
+from tilewright.compiler.ir.verifier import RULES
+from tilewright.compiler.syntax.supported import supported_ops, supported_ops_page
+
+
+def test_the_page_is_current():
+    assert (Path(__file__).parents[2] / "docs" / "supported-ops.md").read_text() == supported_ops_page()
+
+
+def test_every_op_that_is_read_is_verified():
+    assert {name for names in supported_ops().values() for name in names} == set(RULES)
