@@ -49,6 +49,7 @@ class Draft:
         """The body's argument for `value` at `map`, which becomes an input if it is not one."""
         if (value, map) not in self.inputs:
             self.inputs[value, map] = self.body.add_arg(value.element)
+            self.inputs[value, map].name = value.name
         return self.inputs[value, map]
 
     def _add_input(self, access: Access, arg: Value) -> None:

@@ -13,6 +13,7 @@ from tilewright.compiler.ir.ops import Slice
 from tilewright.compiler.passes.rewrite import Outcome, Rewriter, pattern
 from tilewright.compiler.passes.views import (
     StaticShape,
+    add_unit_dims,
     are_compatible,
     as_size,
     refined,
@@ -131,6 +132,22 @@ def reduce_rank_of_extract(op: Op, rewriter: Rewriter) -> Outcome:
     ]
 
 
+@pattern(_EXTRACT)
+def slice_before_adding_unit_dims(op: Slice, rewriter: Rewriter) -> Outcome:
+    inner = op.source.defined_by("tensor.expand_shape")
+    kept = _kept_by(inner.attrs["groups"], op.source.shape) if inner else None
+    if inner is None or kept is None:
+        return None
+    if any(size != 1 for d, size in enumerate(op.static_lists["sizes"]) if d not in kept):
+        return None
+    part, shown = inner.operands[0], op.kept_dims
+    if kept:
+        box = Box(*([entries[d] for d in kept] for entries in Box.of(op)))
+        part = rewriter.extract_slice(part, *box, kept_dims=[i for i, d in enumerate(kept) if d in shown])
+    units = [i for i, d in enumerate(shown) if d not in kept]
+    return [rewriter.cast(add_unit_dims(rewriter, part, units), op.result.type)]
+
+
 @pattern(_INSERT, _WRITE)
 def reduce_rank_of_insert(op: Slice, rewriter: Rewriter) -> Outcome:
     inner = op.source.defined_by("tensor.expand_shape")
@@ -154,5 +171,6 @@ PATTERNS = [
     fold_slice_of_empty,
     compose_slices,
     reduce_rank_of_extract,
+    slice_before_adding_unit_dims,
     reduce_rank_of_insert,
 ]

@@ -108,8 +108,9 @@ def lower_scatter(op: Op, rewriter: Rewriter) -> Outcome:
     window = [1 if source is None else rewriter.dim(updates, source) for source in along]
     batch, dest_sizes = rewriter.sizes(indices)[:-1], rewriter.sizes(dest)
     count = rewriter.compute(lambda *sizes: product(sizes), *batch)
-    shared = [d for d in range(dest.rank) if d not in indexed]
-    steps = {d: _SCATTER_TILE if d == shared[-1] else 1 for d in shared}
+    free = [d for d in range(dest.rank) if d not in indexed]
+    steps = {d: _SCATTER_TILE if d == free[-1] else 1 for d in free}
+    shared = [d for d in free if isinstance(size := window[d], Value) or size > steps[d]]
     grid = rewriter.forall([(0, window[d], steps[d]) for d in shared] or [(0, 1, 1)], [dest])
 
     program = Builder(grid.body, grid.body.terminator, op.span)
