@@ -12,7 +12,7 @@ from tilewright.compiler.diagnostics import Refusal
 from tilewright.compiler.ir.affine import ONE, ZERO
 from tilewright.compiler.ir.builder import Builder
 from tilewright.compiler.ir.core import Op, Use, Value, dominates
-from tilewright.compiler.ir.ops import Loop, Slice, has_effects
+from tilewright.compiler.ir.ops import Loop, Slice, Structured, has_effects
 from tilewright.compiler.tiling.carried import add_carried, init_position, initial_reads
 from tilewright.compiler.tiling.producers import inits_of, num_loops, tile_producer, tileable_loops
 from tilewright.compiler.tiling.windows import (
@@ -119,12 +119,17 @@ class _Fusion:
     # What each use needs
 
     def _answer_size_queries(self, tensor: Value) -> None:
-        """Take each `tensor.dim` in the loop from where the size came from, so that it needs no tile."""
+        """Take each `tensor.dim` from where the size came from, so that it keeps no computation alive."""
         for query in tensor.users:
             dim = queried_dim(tensor, query.operands[1]) if query.name == "tensor.dim" else None
-            if dim is not None and self.loop.contains(query) and size_origin(tensor, dim) != (tensor, dim):
+            if dim is None or size_origin(tensor, dim) == (tensor, dim):
+                continue
+            if self.loop.contains(query):
                 builder = Builder.before(query)
                 query.replace([builder.value(size_of(builder, tensor, dim))])
+            else:  # in place, since the caller may hold its result as an extent
+                while isinstance(op := query.operands[0].op, Structured):
+                    query.set_operand(0, op.inits[query.operands[0].position])
 
     def _leaves(self, use: Use) -> Iterator[Use]:
         """`use`, or the slices of a slice that is only sliced again, rewritten to slice its source."""

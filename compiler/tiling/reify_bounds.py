@@ -1,4 +1,4 @@
-"""Replaces each `test.reify_bound` with ops that compute the bound that it asks for."""
+"""Shows the value-bounds analysis in the IR, through upstream's probe op."""
 
 from __future__ import annotations
 
@@ -15,8 +15,9 @@ _KINDS = {"LB": "lower bound", "UB": "upper bound", "EQ": "exact value"}
 
 
 def reify_bounds(function: Function) -> None:
-    """A probe has `type` (LB, UB or EQ) and, for a tensor, `dim`. UB is exclusive unless `closed`.
+    """Replace each `test.reify_bound` with the bound that it asks for.
 
+    A probe has `type` (LB, UB or EQ) and, for a tensor, `dim`. UB is exclusive unless `closed`.
     The bound is a number with `constant`, and in terms of the arguments with `reify_to_func_args`.
     Otherwise it is in terms of any values but the one probed.
     """

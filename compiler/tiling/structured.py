@@ -6,12 +6,26 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from tilewright.compiler.diagnostics import Refusal
-from tilewright.compiler.ir.affine import AffineMap, Atom, Call, Dim, Expr, Var, as_expr, dim, maximum, total
+from tilewright.compiler.ir.affine import (
+    AffineMap,
+    Atom,
+    Call,
+    Dim,
+    Expr,
+    Var,
+    as_expr,
+    dim,
+    maximum,
+    minimum,
+    total,
+)
 from tilewright.compiler.ir.builder import Builder, Origin, static
 from tilewright.compiler.ir.core import Index, Value
 from tilewright.compiler.ir.ops import PARALLEL, Structured
 from tilewright.compiler.tiling.loops import Tile
 from tilewright.compiler.tiling.windows import Range, Window, is_size_of, read, size_of
+
+_CLAMPS = ("affine.max", "arith.maxsi")
 
 
 class Tiled(NamedTuple):
@@ -74,7 +88,7 @@ def tile_window(
             if result >= 0 and inits is not None:
                 operand = inits[result]
             else:
-                part = [tiler.range_of(access) for access in plan]
+                part = [tiler.range_of(access, operand, d) for d, access in enumerate(plan)]
                 operand = read(builder, (destinations or {}).get(result, operand), part)
                 written += [part] * (result >= 0)
         operands.append(operand)
@@ -170,7 +184,7 @@ class _Tiler:
                 lowest += coefficient * (size - 1)
         return lowest
 
-    def range_of(self, access: _Access) -> Range | None:
+    def range_of(self, access: _Access, operand: Value, d: int) -> Range | None:
         if access.start is None:
             return None if access.loop is None else self.window[access.loop]
         local = access.local
@@ -179,7 +193,9 @@ class _Tiler:
             for loop in sorted(local.dims())
         }
         size = local.substitute(last) + 1
-        if size.substitute(dict.fromkeys(size.leaves(), 0)).offset < 0:  # as it would be on an empty tile
+        if any(_may_start_past_end(part.size) for loop in local.dims() if (part := self.window[loop])):
+            size = maximum(0, minimum(size, self._expr(size_of(self.builder, operand, d)) - access.start))
+        elif size.substitute(dict.fromkeys(size.leaves(), 0)).offset < 0:  # as it would be on an empty tile
             size = maximum(0, size)
         return Range(self.builder.materialize(access.start), self.builder.materialize(size))
 
@@ -215,6 +231,14 @@ class _Tiler:
         if isinstance(offset, Value) and (apply := offset.defined_by("affine.apply")):
             return total(apply.attrs["map"](*map(self._expr, apply.operands)))
         return self._expr(offset)
+
+
+def _may_start_past_end(size: Index) -> bool:
+    """Whether a tile's size is clamped at zero. The window of such an empty tile need not be empty."""
+    op = size.op if isinstance(size, Value) else None
+    if op is not None and op.name in ("affine.min", "arith.minsi"):
+        return any(operand.defined_by(*_CLAMPS) for operand in op.operands)
+    return op is not None and op.name in _CLAMPS
 
 
 def _is_rising(expr: Expr) -> bool:

@@ -1,46 +1,54 @@
-"""The transform ops that run a pass. It runs on each function that holds, or lies within, a target."""
+"""The transform ops that apply patterns, to each function that holds, or lies within, a target."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Sequence
 
 from tilewright.compiler.diagnostics import CompileError
 from tilewright.compiler.ir.core import Op
 from tilewright.compiler.ir.ops import Function
-from tilewright.compiler.passes.canonicalize import canonicalize
-from tilewright.compiler.passes.cleanup import cse, remove_dead_ops
+from tilewright.compiler.passes.canonicalize import CANONICAL
+from tilewright.compiler.passes.cleanup import reuse_equal_op
+from tilewright.compiler.passes.folds.fills import fold_view_of_fill
+from tilewright.compiler.passes.folds.slices import compose_slices, fold_slice_of_empty
+from tilewright.compiler.passes.rewrite import Pattern, apply_patterns
 from tilewright.compiler.transform.state import Handler, Payload, State
 
-Pass = Callable[[Function], None]
+# Upstream's canonicalization lacks these three, which would take away slices that a later step fuses through.
+_CANONICAL = [p for p in CANONICAL if p not in (fold_view_of_fill, compose_slices, fold_slice_of_empty)]
 
-PATTERNS = ("canonicalization", "linalg.tiling_canonicalization", "scf.for_loop_canonicalization")
+PATTERNS: dict[str, Sequence[Pattern]] = {
+    "canonicalization": _CANONICAL,
+    "linalg.tiling_canonicalization": _CANONICAL,
+    "scf.for_loop_canonicalization": _CANONICAL,
+    "tensor.fold_tensor_empty": [fold_slice_of_empty],
+    "tensor.merge_consecutive_insert_extract_slice": [compose_slices],
+}
 
 
-def _running(*passes: Pass) -> Handler:
-    def handler(state: State, step: Op) -> list[Payload]:
-        near = (other for op in state.ops(step) for other in (*op.ancestors(), *op.walk()))
-        functions = dict.fromkeys(op for op in near if isinstance(op, Function) and op.regions)
-        with state.tracking():
-            for function in functions:
-                for run in passes:
-                    run(function)
-        return []
-
-    return handler
+def _apply(state: State, step: Op, patterns: Sequence[Pattern]) -> list[Payload]:
+    """Also erases what is dead."""
+    near = (other for op in state.ops(step) for other in (*op.ancestors(), *op.walk()))
+    functions = dict.fromkeys(op for op in near if isinstance(op, Function) and op.regions)
+    with state.tracking():
+        for function in functions:
+            apply_patterns(function, patterns)
+    return []
 
 
 def _apply_patterns(state: State, step: Op) -> list[Payload]:
-    patterns = [pattern for region in step.regions for pattern in region]
-    for pattern in patterns:
-        if pattern.name.removeprefix("transform.apply_patterns.") not in PATTERNS:
+    patterns = [reuse_equal_op] if step.attrs.get("apply_cse") else []
+    for listed in (op for region in step.regions for op in region):
+        found = PATTERNS.get(listed.name.removeprefix("transform.apply_patterns."))
+        if found is None:
             help = f"the supported patterns are {', '.join(PATTERNS)}"
-            raise CompileError(f"{pattern.name} is not supported", pattern.span, help)
-    passes: list[Pass] = [canonicalize if patterns else remove_dead_ops]
-    return list(_running(*passes, *[cse] * bool(step.attrs.get("apply_cse")))(state, step))
+            raise CompileError(f"{listed.name} is not supported", listed.span, help)
+        patterns += found
+    return _apply(state, step, list(dict.fromkeys(patterns)))
 
 
 HANDLERS: dict[str, Handler] = {
-    "apply_cse": _running(cse, remove_dead_ops),
-    "apply_dce": _running(remove_dead_ops),
+    "apply_cse": lambda state, step: _apply(state, step, [reuse_equal_op]),
+    "apply_dce": lambda state, step: _apply(state, step, []),
     "apply_patterns": _apply_patterns,
 }

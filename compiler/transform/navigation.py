@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tilewright.compiler.diagnostics import CompileError
 from tilewright.compiler.ir.core import Op, Value
 from tilewright.compiler.ir.ops import Loop, Structured
 from tilewright.compiler.ir.verifier import ISOLATED
+from tilewright.compiler.passes.rewrite import inner_first
 from tilewright.compiler.tiling.tile import is_tileable
 from tilewright.compiler.transform.state import Handler, NotApplicable, Payload, State, setting
 
@@ -38,21 +39,15 @@ def _match(state: State, step: Op) -> list[Payload]:
             and (operand_types is None or operand_types == types or {operand_types} == {(t,) for t in types})
         )
 
-    return [list(filter(matches, _inner_first(state.only_op(step))))]
+    root = state.only_op(step)
+    ops = [*(op for region in root.regions for op in inner_first(region)), root]  # upstream's order
+    return [list(filter(matches, ops))]
 
 
 def _has_attribute(op: Op, key: str, value: Any) -> bool:
     if key == "iterator_types" and isinstance(value, tuple):  # spelled `#linalg.iterator_type<parallel>`
         value = tuple(str(getattr(kind, "text", kind)).rstrip(">").rpartition("<")[2] for kind in value)
     return bool(op.tags.get(key, op.attrs.get(key)) == value)
-
-
-def _inner_first(op: Op) -> Iterator[Op]:
-    """Upstream's order: each op follows those that it holds."""
-    for region in op.regions:
-        for inner in region:
-            yield from _inner_first(inner)
-    yield op
 
 
 def _only_operand(state: State, step: Op) -> Payload:

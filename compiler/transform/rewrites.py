@@ -10,6 +10,8 @@ from tilewright.compiler.ir.builder import static
 from tilewright.compiler.ir.core import Index, Op, Value, dominates
 from tilewright.compiler.ir.ops import Forall, Structured
 from tilewright.compiler.ir.types import INDEX
+from tilewright.compiler.passes.lowering.tensors import lower_softmax
+from tilewright.compiler.passes.rewrite import Rewriter
 from tilewright.compiler.tiling import split, tile
 from tilewright.compiler.tiling.fuse import fuse_uses
 from tilewright.compiler.tiling.structured import interchange, set_indexing
@@ -151,6 +153,16 @@ def _interchange(target: _Target) -> list[Payload]:
     return [[applied(interchange(op, order), target.step) if order else op]]
 
 
+def _decompose(target: _Target) -> list[Payload]:
+    op = target.op
+    if op.name != "linalg.softmax":
+        raise NotApplicable(f"a {op.name} cannot be decomposed; a linalg.softmax can", target.step.span)
+    results = lower_softmax.rewrite(op, Rewriter.before(op))
+    assert isinstance(results, Sequence), results
+    op.replace(results)
+    return [[result.op for result in results]]
+
+
 def _fuse_into_containing_op(state: State, step: Op) -> list[Payload]:
     loop = state.only_op(step, 1)
     fused = []
@@ -182,6 +194,7 @@ HANDLERS: dict[str, Handler] = {
     "structured.fuse_into_containing_op": _fuse_into_containing_op,
     "structured.tile_reduction_using_for": _on_each(_tile_reduction),
     "structured.tile_reduction_using_forall": _on_each(_tile_reduction),
+    "structured.decompose_interface": _on_each(_decompose),
     "structured.generalize": _on_each(_generalize),
     "structured.interchange": _on_each(_interchange),
 }
