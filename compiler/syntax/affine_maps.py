@@ -58,7 +58,8 @@ def read_affine_map(span: Span) -> AffineMap:
     if not lexemes:
         raise CompileError("expected an affine map, such as (d0) -> (d0)", span)
     tree: Node = parse_tree(span.source, lexemes, "affine_map")
-    dims, symbols, results = (part.children if part else [] for part in tree.children)
+    parts: list[list[Node]] = [part.children if part else [] for part in tree.children]
+    dims, symbols, results = parts
     variables: dict[str, Expr] = {}
     for kind, names in ((Dim, dims), (Symbol, symbols)):
         for position, name in enumerate(names):

@@ -144,9 +144,12 @@ class AttributeReader:
     # Attributes
 
     def integer(self, token: Token) -> int:
-        value = read_integer(token.value, self.span(token))
+        return self._signed(token.value, token)
+
+    def _signed(self, text: str, token: Token) -> int:
+        value = read_integer(text, self.span(token))
         if not -(1 << 63) <= value < 1 << 63:
-            raise self.error(f"{token} does not fit in 64 bits", token)
+            raise self.error(f"{text} does not fit in 64 bits", token)
         return value
 
     def attribute(self, node: Node) -> Any:
@@ -206,10 +209,12 @@ class AttributeReader:
 
     def _array(self, token: Token) -> Any:
         element, _, entries = inside_angles(token.value).partition(":")
+        if not element.strip().isalnum():
+            raise self.error("expected a type and a colon, as in `array<i64: 1, 2>`", token)
         if element.strip() not in ("i8", "i16", "i32", "i64"):
             return OpaqueAttr(token.value)
         texts = entries.split(",") if entries else []
-        return IntArray(read_integer(text.strip(), self.span(token)) for text in texts)
+        return IntArray(self._signed(text.strip(), token) for text in texts)
 
     def _map(self, token: Token) -> AffineMap:
         text = token.value
@@ -239,7 +244,7 @@ _TOKENS: dict[str, Callable[[AttributeReader, Token], Any]] = {
     "ARRAY": AttributeReader._array,
     "MAP": AttributeReader._map,
     "TYPE": AttributeReader._type_attribute,
-    "NUMBER": lambda reader, token: reader._number(token, None),
+    "NUMBER": AttributeReader.integer,
     "OPAQUE": lambda _, token: OpaqueAttr(token.value),
     "STRING": lambda _, token: unquote(token.value),
     "SYMBOL": lambda _, token: SymbolRef(unquote(token.value[1:])),

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 from tilewright.compiler.diagnostics import CompileError, Source, Span
@@ -59,6 +61,19 @@ def _read_chunk(reader: Reader, chunk: Span) -> Block:
     return block
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Parsing makes many objects and little garbage, so collecting meanwhile only slows a big file."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_collector_paused()
 def _read(chunks: Sequence[Span], lenient: bool) -> Module:
     source = chunks[0].source
     reader, blocks = Reader(source, lenient), []

@@ -175,7 +175,7 @@ def _groups(w: Writer, op: Op) -> str:
 def _structured(w: Writer, op: Structured) -> str:
     traits = {"indexing_maps": op.maps, "iterator_types": op.iterators}
     traits |= {key: op.tags[key] for key in ("doc", "library_call") if key in op.tags}
-    head = words(op.name, w.dictionary(traits), _groups(w, op))
+    head = words("linalg.generic", w.dictionary(traits), _groups(w, op))
     tags = w.dictionary({key: value for key, value in op.tags.items() if key not in traits})
     return words(head, tags and f"attrs = {tags}", w.region(op.body, label=True), _arrow(op))
 
@@ -188,10 +188,18 @@ def _dimensions(op: Structured) -> str:
     return f"dimensions = {[loop for loop in range(op.num_loops) if loop not in kept]}"
 
 
+def _has_exact_shapes(op: Structured) -> bool:
+    """MLIR's map, reduce, broadcast and transpose do not let a dynamic size stand for a static one."""
+    sizes = ({tensor.shape[d] for tensor, d in op.loop_sources(loop)} for loop in range(op.num_loops))
+    return all(len(each) == 1 for each in sizes)
+
+
 def _named(w: Writer, op: Structured) -> str:
     if op.name == "linalg.softmax":
         return words(op.name, _tags(w, op), f"dimension({op.attrs['dimension']})", _groups(w, op), _arrow(op))
     if op.name in ("linalg.broadcast", "linalg.transpose"):
+        if not _has_exact_shapes(op):
+            return _structured(w, op)
         return words(op.name, _groups(w, op), _dimensions(op), _tags(w, op))
     allowed = NAMED_OPS[op.name].attrs
     kind = f"kind=#linalg.elementwise_kind<{op.attrs['kind']}>" if "kind" in allowed else ""
@@ -224,6 +232,8 @@ def _payload(op: Structured) -> str | None:
 
 
 def _combiner(w: Writer, op: Structured) -> str:
+    if not _has_exact_shapes(op):
+        return _structured(w, op)
     tail = words(_groups(w, op), op.name == "linalg.reduce" and _dimensions(op), _tags(w, op))
     if payload := _payload(op):
         return f"{op.name} {{ {payload} }} {tail}"

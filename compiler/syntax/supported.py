@@ -70,8 +70,8 @@ scalars or tensors.
 - Constants are splats, lists, hex strings or `dense_resource` blobs.
 - `loc(...)` is skipped. `fastmath`, `overflow`, `exact` and `nneg` flags are read and dropped, since an op
   without them allows no new result. Other attributes are kept, for transform scripts to match on.
-- A file may hold several functions, nested modules and `// -----` splits. A function that is invalid or out of
-  scope does not stop another from compiling.
+- A file may hold several functions, nested modules and `// -----` splits. A function that is invalid or out
+  of scope does not stop another from compiling.
 
 ## Old spellings
 

@@ -7,7 +7,7 @@ was written, whether as a keyword or in braces, as plain values; a bare word suc
     structured.match              ops: tuple[str], op_attrs: dict (to compare with tags), interface: str
     structured.tile_*, fuse       tile_sizes, num_threads, interchange: tuple[int], mapping: tuple[OpaqueAttr]
     structured.interchange        iterator_interchange: tuple[int]
-    get_producer_of_operand       operand_number: int
+    get_producer_of_operand       operand_number: int (and result_number, for the ops that take a result)
     include                       target: str, failure_propagation_mode: "propagate" | "suppress"
     sequence                      failure_propagation_mode; a region
     named_sequence                sym_name, and the other attrs of a `Function`; a region
@@ -48,6 +48,14 @@ _ENUMS = {
     "failure_propagation_mode": {1: "propagate", 2: "suppress"},
     "interface": {0: "LinalgOp", 1: "TilingInterface", 2: "LoopLikeInterface"},
 }
+_UNNAMED = {  # what a value with no word before it is
+    "get_consumers_of_result": "result_number",
+    "get_producer_of_operand": "operand_number",
+    "get_result": "result_number",
+    "match.operation_name": "op_names",
+    "param.constant": "value",
+    "select": "op_name",
+}
 _BARE_WORDS = ("deduplicate", "with_zip_shortest")
 _RESULT_IS_LIKE_OPERANDS = ("transform.merge_handles",)
 
@@ -72,7 +80,7 @@ def _value(scope: Scope, clause: Node) -> Any:
 def _unnamed_key(op: Draft, value: Any) -> str:
     if isinstance(value, SymbolRef):
         return "target"
-    return "operand_number" if op.name.endswith("_operand") else "tile_sizes"
+    return _UNNAMED.get(op.name.removeprefix("transform."), "tile_sizes")
 
 
 def _set(op: Draft, key: str, value: Any) -> None:
@@ -82,7 +90,7 @@ def _set(op: Draft, key: str, value: Any) -> None:
         op.lists[key] = list(value)
     elif key == "interface" and isinstance(value, dict):
         op.attrs[key] = next(iter(value), "")
-    elif key == "operand_number" and isinstance(value, tuple) and len(value) == 1:
+    elif key in ("operand_number", "result_number") and isinstance(value, tuple) and len(value) == 1:
         op.attrs[key] = value[0]
     else:
         op.attrs[key] = value

@@ -2,17 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
-import hashlib
-import os
 import re
-import sys
 from collections.abc import Container, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-import lark
 from lark import Lark, Token, Tree, UnexpectedToken
 
 from tilewright.compiler.diagnostics import CompileError, Source, Span
@@ -38,23 +33,11 @@ _DESCRIPTIONS = {
 }
 
 
-def _cache_file(grammar: str) -> str | bool:
-    """Where lark may keep its tables. They are a pickle, so never in a folder that other users share."""
-    version = hashlib.sha256(f"{lark.__version__} {sys.version} {grammar}".encode()).hexdigest()[:16]
-    with contextlib.suppress(OSError, RuntimeError):
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tilewright", "grammar")
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if folder.stat().st_uid == os.getuid():
-            return str(folder / version)
-    return False
-
-
 @cache
 def _parser() -> Lark:
+    """Building the tables takes about a tenth of a second, which is not worth a cache on disk."""
     grammar = Path(__file__).with_name("grammar.lark").read_text(encoding="utf-8")
-    return Lark(
-        grammar, parser="lalr", lexer="basic", start=["file", "affine_map"], cache=_cache_file(grammar)
-    )
+    return Lark(grammar, parser="lalr", lexer="basic", start=["file", "affine_map"])
 
 
 @cache
@@ -73,8 +56,8 @@ def _word_terminal(word: str, acceptable: Container[str]) -> str:
 
 
 def parse_tree(source: Source, lexemes: Sequence[Lexeme], start: str = "file") -> Tree[Token]:
-    parser, literals = _parser().parse_interactive(start=start), _literals()
-    position = 0
+    parser: Any = _parser().parse_interactive(start=start)
+    literals, position = _literals(), 0
     try:
         for kind, text, offset in lexemes:
             if kind == WORD:

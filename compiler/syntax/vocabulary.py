@@ -62,7 +62,8 @@ STANDARD_OPS = {
     **_moved(
         "arith",
         "addf addi bitcast cmpf cmpi constant divf fptosi fptoui index_cast maxsi maxui minsi minui mulf "
-        "muli negf remf select sitofp subf subi trunci uitofp and:andi or:ori xor:xori fpext:extf fptrunc:truncf "
+        "muli negf remf select sitofp subf subi trunci uitofp and:andi or:ori xor:xori "
+        "fpext:extf fptrunc:truncf "
         "sexti:extsi zexti:extui divi_signed:divsi divi_unsigned:divui remi_signed:remsi remi_unsigned:remui "
         "ceildivi_signed:ceildivsi floordivi_signed:floordivsi shift_left:shli shift_right_signed:shrsi "
         "shift_right_unsigned:shrui maxf:maximumf minf:minimumf",

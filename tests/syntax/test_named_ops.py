@@ -26,7 +26,8 @@ RANKS = {
 }
 CASTS = [("i8", "i32"), ("f16", "f32"), ("i32", "f32"), ("f32", "i16"), ("f64", "f32"), ("i64", "i8")]
 CASTS += [("i1", "i1"), ("i1", "i32"), ("index", "i32")]
-UNARY = ["abs", "ceil", "erf", "exp", "floor", "log", "negf", "reciprocal", "round", "rsqrt", "sqrt", "square", "tanh"]
+UNARY = ["abs", "ceil", "erf", "exp", "floor", "log", "negf", "reciprocal", "round", "rsqrt", "sqrt"]
+UNARY += ["square", "tanh"]
 BINARY = {"add": "f32 i8 i1", "sub": "f32 i8", "mul": "f32 i8 i1", "div": "f32 i8", "div_unsigned": "i8"}
 BINARY |= {"max": "f32 i8 i1", "min": "f32 i8 i1", "powf": "f32"}
 UNSIGNED = "{cast = #linalg.type_fn<cast_unsigned>}"

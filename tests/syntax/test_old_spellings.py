@@ -17,6 +17,8 @@ func @f(%v: !v, %m: !m, %c: !c, %s: f32, %n: i32, %i: index, %z: tensor<i32>) {
 """
 SIZED = "%k = arith.constant 0 : index  %d = tensor.dim %v, %k : !v  %e = tensor.empty(%d) : !v"
 NEGATE = "%y = arith.negf %x : f32  linalg.yield %y : f32"
+WITH_EMPTY_INIT = f"""{SIZED} %0 = linalg.generic #trait ins(%v : !v) outs(%e : !v) {{
+    ^bb0(%x: f32, %o: f32): {NEGATE} }} -> !v"""
 MATRICES = "ins(%m, %m : !m, !m) outs(%m : !m) -> !m"
 BATCHES = "ins(%c, %c : !c, !c) outs(%c : !c) -> !c"
 WRITE = "tensor.parallel_insert_slice %v into {}[%t] [%i] [1] : !v into !v"
@@ -41,13 +43,14 @@ TWINS = {
         "%0 = tensor.from_elements %s : tensor<1xf32>  %1 = tensor.extract %0[%i] : tensor<1xf32>",
     ),
     "args_in": (
-        """%0 = linalg.generic {args_in = 1, args_out = 1, indexing_maps = [#id, #id], iterator_types = ["parallel"]}
+        """%0 = linalg.generic {args_in = 1, args_out = 1, indexing_maps = [#id, #id],
+           iterator_types = ["parallel"]}
            %v { ^bb0(%x: f32): %y = negf %x : f32  linalg.yield %y : f32 } : !v -> !v""",
-        f"{SIZED} %0 = linalg.generic #trait ins(%v : !v) outs(%e : !v) {{ ^bb0(%x: f32, %o: f32): {NEGATE} }} -> !v",
+        WITH_EMPTY_INIT,
     ),
     "no_outs": (
         f"%0 = linalg.generic #trait ins(%v : !v) {{ ^bb0(%x: f32): {NEGATE} }} -> !v",
-        f"{SIZED} %0 = linalg.generic #trait ins(%v : !v) outs(%e : !v) {{ ^bb0(%x: f32, %o: f32): {NEGATE} }} -> !v",
+        WITH_EMPTY_INIT,
     ),
     "init": (f"%0 = linalg.matmul {MATRICES.replace('outs', 'init')}", f"%0 = linalg.matmul {MATRICES}"),
     "indexed_generic": (
@@ -127,7 +130,8 @@ TWINS = {
            ins(%v, %z : !v, tensor<i32>) outs(%v : !v) -> !v""",
         f"""%0 = linalg.generic {{{maps("i", "i", "", "i")}, iterator_types = ["parallel"]}}
            ins(%v, %z : !v, tensor<i32>) outs(%v : !v) {{ ^bb0(%x: f32, %y: i32, %o: f32):
-           %f = arith.sitofp %y : i32 to f32  %r = arith.maximumf %x, %f : f32  linalg.yield %r : f32 }} -> !v""",
+           %f = arith.sitofp %y : i32 to f32  %r = arith.maximumf %x, %f : f32
+           linalg.yield %r : f32 }} -> !v""",
     ),
 }
 

@@ -73,5 +73,15 @@ def test_transform_ops_have_plain_attrs():
     assert attrs["structured.tile_using_for"] == {"tile_sizes": (0, 8), "interchange": (1, 0)}
     assert attrs["structured.tile_reduction_using_forall"] == {"num_threads": (0, 2)}
     assert attrs["get_producer_of_operand"] == {"operand_number": 1}
+    assert attrs["get_consumers_of_result"] == {"result_number": 0}
     assert attrs["include"] == {"target": "tile", "failure_propagation_mode": "propagate"}
     assert attrs["merge_handles"] == {"deduplicate": True}
+
+
+def test_a_tile_that_upstream_has_no_named_form_for_prints_as_a_generic():
+    module = parse("""func.func @f(%x: tensor<?x2xf32>, %y: tensor<2x3xf32>) {
+      %0 = linalg.transpose ins(%x : tensor<?x2xf32>) outs(%y : tensor<2x3xf32>) permutation = [1, 0]
+      return
+    }""")
+    assert "linalg.generic" in str(module)
+    assert parse(str(module)).entry().body.first.maps == module.entry().body.first.maps

@@ -10,6 +10,7 @@ module attributes {transform.with_named_sequence} {
     %h:3 = transform.split_handle %all {overflow_result = 2} : (!transform.any_op)
         -> (!transform.any_op, !transform.any_op, !transform.any_op)
     %producer = transform.get_producer_of_operand %h#0[1] : (!transform.any_op) -> !transform.op<"linalg.fill">
+    %users = transform.get_consumers_of_result %h#1[0] : (!transform.any_op) -> !transform.any_op
     %any = transform.cast %producer : !transform.op<"linalg.fill"> to !transform.any_op
     %both = transform.merge_handles deduplicate %any, %any : !transform.any_op
     %loop = transform.include @tile failures(propagate) (%h#0) : (!transform.any_op) -> !transform.any_op
