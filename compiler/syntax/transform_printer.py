@@ -74,7 +74,7 @@ def transform(w: Writer, op: Op) -> str:
     handles, unwritten, parts = list(op.fixed_operands), {*op.attrs, *op.static_lists}, []
     for part in _FORMATS.get(op.name.removeprefix("transform."), ("%*",)):
         if match := _PLACEHOLDER.search(part):
-            if match[1] in unwritten:
+            if match[1] in unwritten and not isinstance(op.attrs.get(match[1]), bool | float):
                 unwritten.remove(match[1])
                 parts.append(part.replace(match[0], _value(w, op, match[1])))
         elif "%*" in part or handles:
