@@ -158,7 +158,8 @@ class _Fusion:
 
     def _request(self, use: Use, result: int, destination: Value | None) -> _Request:
         window: list[Range | None] = [None] * num_loops(self.producer)
-        rest = list(window_of(slice, self.sizes)) if (slice := _as_slice(use.op)) else []
+        slice = _as_slice(use.op)
+        rest = list(window_of(slice, self.sizes)) if slice else []
         for d, (part, loop) in enumerate(zip(rest, self.loops_of[result], strict=False)):
             if loop is not None:
                 window[loop], rest[d] = part, None

@@ -30,7 +30,7 @@ _CLAMPS = ("affine.max", "arith.maxsi")
 
 class Tiled(NamedTuple):
     op: Structured
-    written: list[Window]  # where each result lies in its whole tensor; empty if the inits were given
+    written: Sequence[Window]  # where each result lies in its whole tensor; empty if the inits were given
 
 
 def tile_structured(

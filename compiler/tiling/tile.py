@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from tilewright.compiler.analysis.bounds import is_nonnegative
@@ -80,7 +80,7 @@ def nest_for_loops(
 
 def fuse_greedily(loop: Loop, sizes: Sizes) -> None:
     """Fuse each tileable op that `loop` takes a part of, then those that the fused ops do, and so on."""
-    wanted = {value.op for op in loop.walk() for value in _taken_in_parts(op)}
+    wanted = _sliced_by(loop.walk()) | {init.op for init in loop.inits}
     # Last to first, so that a producer's consumers are all inside by its turn, and share its tiles.
     for holder in loop.ancestors():
         producer = holder.previous
@@ -88,18 +88,14 @@ def fuse_greedily(loop: Loop, sizes: Sizes) -> None:
             if producer in wanted and is_tileable(producer):
                 fused = fuse_uses(producer, loop, sizes, yield_outside_uses=True, innermost=False)
                 if isinstance(fused, Fused):
-                    wanted |= {value.op for value in producer.operands if _is_sliced_in(value, loop)}
+                    wanted |= _sliced_by(fused.ops) | {init.op for init in loop.inits}
             producer = producer.previous
 
 
-def _taken_in_parts(op: Op) -> list[Value]:
-    if isinstance(op, Loop):
-        return op.inits
-    return op.operands[:1] if op.name == "tensor.extract_slice" else []
-
-
-def _is_sliced_in(value: Value, loop: Loop) -> bool:
-    return any(value in _taken_in_parts(user) and loop.contains(user) for user in value.users)
+def _sliced_by(ops: Iterable[Op]) -> set[Op | None]:
+    """The ops whose results `ops` take slices of."""
+    slices = (operand.defined_by("tensor.extract_slice") for op in ops for operand in op.operands)
+    return {slice.operands[0].op for slice in slices if slice}
 
 
 class _Space(NamedTuple):

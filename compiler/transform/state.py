@@ -46,7 +46,7 @@ def setting(step: Op, key: str, kind: type[T], default: T | None = None) -> T:
 
 
 def spelled_name(step: Op) -> str:
-    """The name in the source. The parser gives an op today's, but older ones order their results otherwise."""
+    """The name in the source: the parser gives an op today's, but older ones order results otherwise."""
     return step.span.source.text[step.span.start : step.span.end].strip('"') if step.span else step.name
 
 
@@ -86,7 +86,10 @@ class State:
             raise CompileError(f"{handle!r} is not a handle of this script", step.span)
         payload, age = self._bindings[handle]
         ops = [entry.op or entry.block.parent if isinstance(entry, Value) else entry for entry in payload]
-        reached = [handle, *(outer for op in ops if isinstance(op, Op) for outer in op.ancestors())]
+        reached: list[Op | Value] = [
+            handle,
+            *(outer for op in ops if isinstance(op, Op) for outer in op.ancestors()),
+        ]
         for entry in reached:
             if (index := self._consumed.get(entry, -1)) >= age:
                 consumer = self._consumers[index]

@@ -37,7 +37,8 @@ def analysed(extent, bounds, offset, size, stride=1):
       {body}
         %tile = tensor.empty({size}) : tensor<?xf32>
         scf.forall.in_parallel {{
-          tensor.parallel_insert_slice %tile into %out[{offset}] [{size}] [{stride}] : tensor<?xf32> into {type}
+          tensor.parallel_insert_slice %tile into %out[{offset}] [{size}] [{stride}]
+              : tensor<?xf32> into {type}
         }}
       }}
       return

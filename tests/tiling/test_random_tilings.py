@@ -41,13 +41,9 @@ class Program:
         root = self.generic([rng.randint(1, 7) for _ in range(rng.randint(1, 2))], depth=3, is_root=True)
         returned = [root, *(name for name, _ in self.made if name != root and rng.random() < 0.25)]
         types = ", ".join(self.types[name] for name in returned)
-        self.text = "\n".join(
-            [
-                f"func.func @f({', '.join(f'{name}: {self.types[name]}' for name in self.args)}) -> ({types}) {{",
-                *self.lines,
-                f"return {', '.join(returned)} : {types}\n}}",
-            ]
-        )
+        arguments = ", ".join(f"{name}: {self.types[name]}" for name in self.args)
+        body = "\n".join([*self.lines, f"return {', '.join(returned)} : {types}"])
+        self.text = f"func.func @f({arguments}) -> ({types}) {{\n{body}\n}}"
 
     def name(self, shape, type=None):
         sizes = "".join("?x" if self.rng.random() < self.dynamic_share else f"{n}x" for n in shape)

@@ -34,7 +34,8 @@ func.func @image(%x: tensor<9xf32>, %w: tensor<3xf32>, %out: tensor<11xf32>) -> 
   ^bb0(%i: index):
     tensor.yield %zero : f32
   } : tensor<9xf32> to tensor<13xf32>
-  %y = linalg.conv_1d ins(%padded, %w : tensor<13xf32>, tensor<3xf32>) outs(%out : tensor<11xf32>) -> tensor<11xf32>
+  %y = linalg.conv_1d ins(%padded, %w : tensor<13xf32>, tensor<3xf32>)
+      outs(%out : tensor<11xf32>) -> tensor<11xf32>
   return %y : tensor<11xf32>
 }
 """
@@ -68,7 +69,7 @@ def typed(step):
 def script(*steps, library=""):
     body = "\n".join(map(typed, steps))
     return f"""module attributes {{transform.with_named_sequence}} {{
-      transform.named_sequence @__transform_main(%root: {HANDLE}) {{\n{body}\ntransform.yield\n}}\n{library}}}"""
+transform.named_sequence @__transform_main(%root: {HANDLE}) {{\n{body}\ntransform.yield\n}}\n{library}}}"""
 
 
 def legacy_script(*steps, failures="propagate"):
@@ -163,7 +164,7 @@ SCRIPTS = {
         LAYER,
         [
             MATMUL,
-            "%f, %partial, %merge, %loop = structured.tile_reduction_using_forall %mm by num_threads = [0, 0, 3]",
+            "%f, %t0, %merge, %loop = structured.tile_reduction_using_forall %mm by num_threads = [0, 0, 3]",
             "%t, %rows = structured.tile_using_forall %merge tile_sizes [5]",
             "%fused, %same = structured.fuse_into_containing_op %f into %loop",
         ],
