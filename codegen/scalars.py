@@ -60,7 +60,12 @@ def bare_literal(op: Op, position: int, value: Scalar) -> str | None:
     """A Python number that may stand for an operand of `op`, provided that the others are tensors."""
     type = op.operands[position].element.widened
     is_exponent = position == 1 and _constant_power(op, exact=True)  # which `render` leaves out
-    if not (row_of(op).literals or is_exponent) or not _keeps_type_and_value(value, type):
+    return plain_number(value, type) if row_of(op).literals or is_exponent else None
+
+
+def plain_number(value: Scalar, type: ScalarType) -> str | None:
+    """`value` as a Python number, if beside a tensor of `type` it keeps that type and its value."""
+    if not _keeps_type_and_value(value, type):
         return None
     text = _number(value, type)
     return f"({text})" if text.startswith("-") else text

@@ -48,8 +48,20 @@ class Assumptions:
     def annotate(self, function: Function) -> None:
         """Record the size classes on the function's arguments, where `Sizes` finds them."""
         function.attrs["arg_attrs"] = tuple(
-            {CLASSES: tuple(map(tuple, argument.sizes))} if argument.sizes else {} for argument in self.arguments
+            {CLASSES: tuple(map(tuple, argument.sizes))} if argument.sizes else {}
+            for argument in self.arguments
         )
+
+    def unit_strides(self, function: Function) -> dict[Value, int | None]:
+        """For each tensor argument that may not be contiguous, the dimension with stride 1, if one is known."""
+        found = {}
+        for arg, argument in zip(function.args, self.arguments, strict=True):
+            if arg.is_tensor and not argument.contiguous:
+                dense = [
+                    d for d, stride in enumerate(argument.strides or ()) if stride.upper == 1 == stride.lower
+                ]
+                found[arg] = max(dense, default=None) if argument.strides else -1
+        return found
 
     def guard(self, names: Sequence[str]) -> str:
         """A Python condition that holds if arguments of the right types are in this class."""

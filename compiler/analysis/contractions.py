@@ -9,6 +9,7 @@ from tilewright.compiler.ir.core import Value
 from tilewright.compiler.ir.ops import Structured
 from tilewright.compiler.ir.types import BF16, F16, F32, I8, I32
 
+MIN_DOT_SIZE = 16
 _PRODUCTS = {"arith.addf": "arith.mulf", "arith.addi": "arith.muli"}
 
 
@@ -18,6 +19,13 @@ class Contraction:
     right: Value
     rows: frozenset[int]  # the kept loops that only `left` varies along
     columns: frozenset[int]  # and only `right`
+
+    @property
+    def operand_bytes(self) -> int:
+        """Of the type that the factors are multiplied in: widening a product's factors is exact."""
+        widenings = [factor.defined_by("arith.extf") for factor in (self.left, self.right)]
+        types = {cast.operands[0].element if cast else self.left.element for cast in widenings}
+        return types.pop().bytes if len(types) == 1 else self.left.element.bytes
 
 
 def contraction_of(op: Structured) -> Contraction | None:
@@ -31,7 +39,8 @@ def contraction_of(op: Structured) -> Contraction | None:
     factors = product.operands
     if product.result.type is I32:
         factors = [cast.operands[0] if (cast := f.defined_by("arith.extsi")) else f for f in factors]
-    if any(factor.type not in (F16, BF16, F32, I8) for factor in factors) or product.result.type is I8:
+    allowed = (I8,) if product.result.type is I32 else (F16, BF16, F32)
+    if any(factor.type not in allowed for factor in factors):
         return None
     left, right = (loops_of(op, factor) - set(op.reduction_loops) for factor in factors)
     if not left - right or not right - left:

@@ -42,7 +42,11 @@ def selection_of(op: Structured) -> Selection | None:
     combiner = combiner_of(op, best)
     payloads = []
     for result, select in enumerate(selects):
-        if select and select.operands[0] is comparison.result and select.operands[2] is op.accumulators[result]:
+        if (
+            select
+            and select.operands[0] is comparison.result
+            and select.operands[2] is op.accumulators[result]
+        ):
             payloads.append(select.operands[1])
         elif result == best and combiner and combiner.name == extremum:
             payloads.append(combiner.term)

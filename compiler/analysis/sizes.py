@@ -38,7 +38,7 @@ Shape = tuple[Expr, ...]
 CLASSES = "tilewright.classes"
 """An argument attribute: a `SizeClass` for each dimension of a tensor, or one for an integer."""
 
-_MAX_TERMS = 32
+_MAX_WEIGHT = 64  # of an expression: a chain of ops could otherwise double it at each step
 
 
 class SizeClass(NamedTuple):
@@ -314,7 +314,7 @@ def evaluate_integer(
     if not op.name.startswith(("arith.", "affine.")) or not all(map(_is_size_type, op.operands)):
         return None
     expr = _apply(op, value.position, [of(operand) for operand in op.fixed_operands], of)
-    if expr is None or len(expr.terms) > _MAX_TERMS:
+    if expr is None or expr.weight > _MAX_WEIGHT:
         return None
     expr = simplify(expr)
     return expr if op.name.startswith("affine.") or _cannot_wrap(expr, value.element) else None

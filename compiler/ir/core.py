@@ -195,10 +195,14 @@ class Op:
         inner = {region for op in ops for region in op.regions}
         return list(dict.fromkeys(v for op in ops for v in op.operands if v.block not in inner))
 
+    def order(self) -> float:
+        """Sorts the ops of one block, until the next insertion."""
+        self.block.ensure_order()
+        return self._order
+
     def is_before(self, other: Op) -> bool:
         """For two ops of one block."""
-        self.block.ensure_order()
-        return self._order < other._order
+        return self.order() < other.order()
 
     def clone(self, mapping: dict[Value, Value] | None = None) -> Self:
         """A detached deep copy. `mapping` redirects operands, and learns the new values."""

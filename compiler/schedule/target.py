@@ -20,6 +20,7 @@ class Target:
     shared_bytes: int = 232448
     resident_bytes: int = 131072  # of tiles that one program can hold in registers: half the register file
     tile_elements: int = 4096  # enough for a program to keep its memory pipeline full
+    line: int = 64  # adjacent elements that a tile spans, for its accesses to coalesce
     dot_tile: int = 128
     launch_bytes: int = 6_000_000  # what the card could move in the time that one more launch takes
 
@@ -32,7 +33,7 @@ _TARGETS = {
         Target("sm_100", arch=100, sms=148, launch_bytes=14_000_000),
         Target("gfx942", "hip", "gfx942", warp_size=64, sms=304, shared_bytes=65536),
         # A made-up card, on which small inputs take the schedules of large ones.
-        Target("tiny", sms=4, resident_bytes=512, tile_elements=64, dot_tile=16, launch_bytes=256),
+        Target("tiny", sms=4, resident_bytes=512, tile_elements=64, line=8, dot_tile=16, launch_bytes=256),
     )
 }
 

@@ -55,9 +55,14 @@ def fuse_uses(
     """Leaves `producer` in place. With `innermost`, a slice that is only sliced again gets no tile."""
     if loop.contains(producer) or producer.contains(loop):
         return Refusal(f"the {producer.name} is not outside the {loop.name}", producer.span)
-    if has_effects(producer):
+    if has_effects(producer) and not _only_asserts(producer):
         return Refusal(f"the {producer.name} has effects, which a copy would repeat", producer.span)
     return _Fusion(producer, loop, sizes, innermost).run(yield_outside_uses)
+
+
+def _only_asserts(op: Op) -> bool:
+    """An assert in a body may be repeated, and goes with the elements that it is about."""
+    return isinstance(op, Structured) and not any(inner.name == "func.call" for inner in op.walk())
 
 
 class _Request(NamedTuple):

@@ -1,0 +1,164 @@
+"""Triton blocks with named axes.
+
+A block has only the axes that it varies along, in the order in which they were created. Operands are
+lined up with `[:, None]` where they meet, so one value serves every op that reads it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from tilewright.codegen import scalars
+from tilewright.codegen.code import Code
+from tilewright.compiler.ir.affine import Expr, Var
+from tilewright.compiler.ir.attributes import Scalar
+from tilewright.compiler.ir.types import F32, I1, I32, ScalarType
+
+
+class Axis(Var):
+    """A `tl.arange` of `size` lanes."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__("lanes", [0], [size - 1])
+        self.size = size
+
+
+Axes = tuple[Axis, ...]
+Mask = frozenset[Expr]
+"""Expressions that are all at least zero in the lanes that count."""
+
+
+@dataclass(frozen=True)
+class Block:
+    text: str
+    axes: Axes
+    type: ScalarType  # the dtype that it has, which may be wider or narrower than its value's in the IR
+    constant: Scalar | None = None
+    zero_outside: Mask = frozenset()
+
+    def along(self, axes: Axes) -> str:
+        """The text of this block where it meets others, which together have `axes`."""
+        if not self.axes or self.axes == axes:
+            return self.text
+        return f"{self.text}[{', '.join(':' if axis in self.axes else 'None' for axis in axes)}]"
+
+
+def union(*groups: Iterable[Axis]) -> Axes:
+    return tuple(sorted({axis for group in groups for axis in group}, key=lambda axis: axis.serial))
+
+
+def shape_of(axes: Sequence[Axis]) -> str:
+    return str([axis.size for axis in axes])
+
+
+def dtype_of(type: ScalarType) -> str:
+    return f"tl.{type.triton}"
+
+
+class Blocks:
+    """Emits operations on blocks."""
+
+    def __init__(self, code: Code) -> None:
+        self.code = code
+
+    def define(self, text: str, axes: Axes, type: ScalarType, hint: str = "t") -> Block:
+        return Block(self.code.define(text, hint), axes, type)
+
+    def apply(self, template: str, type: ScalarType, *operands: Block, hint: str = "t") -> Block:
+        """An elementwise operation, with `{0}`, `{1}`, ... for its operands."""
+        axes = union(*(operand.axes for operand in operands))
+        return self.define(template.format(*(operand.along(axes) for operand in operands)), axes, type, hint)
+
+    def constant(self, value: Scalar, type: ScalarType) -> Block:
+        return Block(f"({scalars.literal(value, type)})", (), type.widened, value)
+
+    def cast(self, block: Block, type: ScalarType) -> Block:
+        if block.type.triton == type.triton:
+            return block
+        # A loop counter is a plain int in the interpreter, and has no methods.
+        template = "{0}.to(%s)" if block.axes or block.type.is_float else "tl.cast({0}, %s)"
+        converted = self.apply(template % dtype_of(type), type, block, hint=self.code.hint_of(block.text))
+        return replace(converted, zero_outside=block.zero_outside)
+
+    def widen(self, block: Block) -> Block:
+        return self.cast(block, block.type.widened)
+
+    def broadcast(self, block: Block, axes: Axes) -> Block:
+        if block.axes == axes:
+            return block
+        if block.constant is not None:
+            filled = scalars.literal(block.constant, block.type).replace("[]", shape_of(axes), 1)
+            return self.define(filled, axes, block.type)
+        return self.define(f"tl.broadcast_to({block.along(axes)}, {shape_of(axes)})", axes, block.type)
+
+    def arrange(self, block: Block, order: Sequence[Axis]) -> str:
+        """The text of `block` with its axes in another order."""
+        return self.permute(block.text, [block.axes.index(axis) for axis in order])
+
+    def permute(self, text: str, permutation: Sequence[int]) -> str:
+        if list(permutation) == sorted(permutation):
+            return text
+        return self.code.define(
+            f"tl.trans({text})" if len(permutation) == 2 else f"tl.permute({text}, {list(permutation)})"
+        )
+
+    def relabel(self, text: str, axes: Sequence[Axis], type: ScalarType) -> Block:
+        """The block whose dimensions, as `text` has them, are `axes`."""
+        ordered = union(axes)
+        return Block(self.permute(text, [axes.index(axis) for axis in ordered]), ordered, type)
+
+    def select(self, condition: Block | None, chosen: Block, other: Block) -> Block:
+        """`chosen` where the condition holds. No condition always holds."""
+        if condition is None or condition.constant is not None:
+            return other if condition and not condition.constant else chosen
+        if chosen.type is not other.type:
+            chosen, other = self.widen(chosen), self.widen(other)
+        return self.apply("tl.where({0}, {1}, {2})", chosen.type, condition, *_plain(chosen, other))
+
+    def both(self, *conditions: Block | None) -> Block | None:
+        present = list(dict.fromkeys(condition for condition in conditions if condition is not None))
+        if len(present) < 2:
+            return present[0] if present else None
+        return self.apply(" & ".join(f"{{{i}}}" for i in range(len(present))), I1, *present, hint="inside")
+
+    def combine(self, name: str, left: Block, right: Block) -> Block:
+        return self.apply(scalars.combine(name, left.type, "{0}", "{1}"), left.type, *_plain(left, right))
+
+    def reduce(self, name: str, block: Block, reduced: Iterable[Axis]) -> Block:
+        block = self.broadcast(block, union(block.axes, reduced := union(reduced)))
+        for axis in reversed(reduced):
+            text = scalars.reduce(name, block.type, block.text, block.axes.index(axis))
+            block = self.define(text, tuple(a for a in block.axes if a != axis), block.type)
+        return block
+
+    def variables(self, initial: Sequence[Block], hint: str = "acc") -> list[Block]:
+        """Variables for a loop or a branch to `update`."""
+        tokens = [self.code.variable(hint) for _ in initial]
+        self.code.assign(tokens, [block.text for block in initial])
+        return [Block(token, block.axes, block.type) for token, block in zip(tokens, initial, strict=True)]
+
+    def update(self, variables: Sequence[Block], values: Sequence[Block]) -> None:
+        pairs = zip(variables, values, strict=True)
+        conformed = [self.broadcast(self.cast(value, old.type), old.axes) for old, value in pairs]
+        self.code.assign([variable.text for variable in variables], [value.text for value in conformed])
+
+
+def _plain(left: Block, right: Block) -> tuple[Block, Block]:
+    """The two, with one constant as a Python number if Triton will give it the other's type."""
+
+    def spelled(block: Block) -> Block:
+        if block.constant is None or block.type not in (F32, I32):
+            return block
+        return replace(block, text=scalars.plain_number(block.constant, block.type) or block.text)
+
+    return (
+        (left, spelled(right))
+        if left.constant is None
+        else (spelled(left) if right.constant is None else left, right)
+    )
+
+
+def lanes_in(axes: Iterable[Axis]) -> int:
+    return math.prod(axis.size for axis in axes)

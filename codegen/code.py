@@ -1,0 +1,183 @@
+"""The statements of one kernel: shared, hoisted out of loops, then tidied into what a person would write.
+
+Until it is rendered, a variable is a token in the text, and has only a hint for a name.
+"""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from tilewright.codegen.names import Names
+
+_TOKEN = re.compile(r"§\d+§")  # strings from the input are escaped to ASCII, so none can hold one
+_INLINE_WIDTH = 84
+
+
+@dataclass(eq=False)
+class _Statement:
+    text: str
+    defines: str | None = None  # the token of a definition, which has no effect
+    scope: _Scope | None = None  # of a loop or a branch, whose header is the text
+    comment: str = ""
+
+
+@dataclass
+class _Scope:
+    statements: list[_Statement] = field(default_factory=list)
+    known: dict[Hashable, Any] = field(default_factory=dict)
+
+
+class Code:
+    def __init__(self) -> None:
+        self._scopes = [_Scope()]
+        self._depths: dict[str, int] = {}
+        self._hints: dict[str, str] = {}
+        self._named: set[str] = set()
+
+    def variable(self, hint: str, depth: int | None = None) -> str:
+        token = f"§{len(self._hints)}§"
+        self._hints[token] = hint
+        self._depths[token] = len(self._scopes) - 1 if depth is None else depth
+        return token
+
+    def define(self, text: str, hint: str = "t", pinned: bool = False) -> str:
+        """A variable that holds `text`, as far out as its operands allow. A pinned one is computed here."""
+        depth = max((self._depths[token] for token in _TOKEN.findall(text)), default=0)
+        scope = self._scopes[-1 if pinned else depth]
+        if pinned or text not in scope.known:
+            token = scope.known[text] = self.variable(hint, None if pinned else depth)
+            scope.statements.append(_Statement(text, token))
+        return str(scope.known[text])
+
+    def hint_of(self, token: str) -> str:
+        return self._hints.get(token, "t")
+
+    def hint(self, token: str, hint: str) -> None:
+        """What to call a variable, should it stay one."""
+        if token in self._hints and token not in self._named:
+            self._hints[token] = hint
+
+    def name(self, token: str, hint: str, comment: str = "") -> None:
+        """Keep a variable on a line of its own. The first name given stays."""
+        if token in self._named or token not in self._hints:
+            return
+        self._named.add(token)
+        self._hints[token] = hint
+        if comment:
+            statements = reversed(self._scopes[self._depths[token]].statements)
+            if statement := next((s for s in statements if s.defines == token), None):
+                statement.comment = comment
+
+    def do(self, text: str, comment: str = "") -> None:
+        self._scopes[-1].statements.append(_Statement(text, comment=comment))
+
+    def assign(self, tokens: Sequence[str], texts: Sequence[str]) -> None:
+        changes = [(token, text) for token, text in zip(tokens, texts, strict=True) if token != text]
+        if any(token in text for i, (token, _) in enumerate(changes) for _, text in changes[i + 1 :]):
+            self.do(" = ".join(", ".join(side) for side in zip(*changes, strict=True)))
+        else:
+            for token, text in changes:
+                self.do(f"{token} = {text}")
+
+    @contextmanager
+    def nested(self, header: str, changing: Sequence[str] = ()) -> Iterator[None]:
+        """A loop or a branch. Nothing that reads a `changing` variable leaves it."""
+        scope = _Scope()
+        outer_depths = {token: self._depths[token] for token in changing}
+        self._depths.update(dict.fromkeys(changing, len(self._scopes)))
+        self._scopes.append(scope)
+        yield
+        self._scopes.pop()
+        self._depths.update(outer_depths)
+        statements = self._scopes[-1].statements
+        if header == "else:":  # what was hoisted out of it goes before the `if`
+            statements.append(statements.pop(max(i for i, s in enumerate(statements) if s.scope)))
+        statements.append(_Statement(header, scope=scope))
+
+    def recall(self, key: Hashable) -> Any:
+        """What was remembered in this scope or one around it, or None."""
+        return next((scope.known[key] for scope in self._scopes if key in scope.known), None)
+
+    def remember(self, key: Hashable, value: Any) -> None:
+        self._scopes[-1].known[key] = value
+
+    def tidy(self) -> set[str]:
+        """Drop unused definitions and inline those used once. Returns the tokens that are still used."""
+        uses: Counter[str] = Counter()
+        _drop_unused(self._scopes[0], uses)
+        self._inline(self._scopes[0], uses)
+        return set(uses)
+
+    def _inline(self, scope: _Scope, uses: Counter[str]) -> None:
+        candidates: dict[str, _Statement] = {}
+        inlined = set()
+        for statement in scope.statements:
+            for token in _TOKEN.findall(statement.text):
+                if definition := candidates.get(token):
+                    merged = statement.text.replace(token, f"({definition.text})")
+                    if len(_TOKEN.sub("name", merged)) <= _INLINE_WIDTH:
+                        statement.text = merged
+                        inlined.add(definition)
+            if statement.scope:
+                self._inline(statement.scope, uses)
+            if statement.defines is None:
+                candidates.clear()  # an effect may change what they read
+            elif uses[statement.defines] == 1 and statement.defines not in self._named:
+                candidates[statement.defines] = statement
+        scope.statements = [statement for statement in scope.statements if statement not in inlined]
+
+    def outline(self, parameters: Sequence[str]) -> str:
+        """The code without its names and comments."""
+        numbers = {token: i for i, token in enumerate(parameters)}
+
+        def text(scope: _Scope) -> str:
+            return ";".join(
+                f"{s.defines} {s.text} [{text(s.scope) if s.scope else ''}]" for s in scope.statements
+            )
+
+        return _TOKEN.sub(
+            lambda match: f"${numbers.setdefault(match[0], len(numbers))}", text(self._scopes[0])
+        )
+
+    def render(self, names: Names, parameters: Sequence[str]) -> tuple[list[str], list[str]]:
+        """The names of `parameters`, and the indented lines."""
+        spelled = {token: names.fresh(self._hints[token]) for token in parameters}
+
+        def spell(match: re.Match[str]) -> str:
+            if match[0] not in spelled:
+                spelled[match[0]] = names.fresh(self._hints[match[0]])
+            return spelled[match[0]]
+
+        def lines(scope: _Scope) -> Iterator[str]:
+            for statement in scope.statements or [_Statement("pass")]:
+                text = f"{statement.defines} = {statement.text}" if statement.defines else statement.text
+                text = _without_parentheses(_TOKEN.sub(spell, text), is_header=statement.scope is not None)
+                yield f"    {text}  # {statement.comment}" if statement.comment else f"    {text}"
+                if statement.scope:
+                    yield from (f"    {line}" for line in lines(statement.scope))
+
+        return [spelled[token] for token in parameters], list(lines(self._scopes[0]))
+
+
+def _drop_unused(scope: _Scope, uses: Counter[str]) -> None:
+    kept = []
+    for statement in reversed(scope.statements):
+        if statement.scope:
+            _drop_unused(statement.scope, uses)
+        if statement.defines is None or statement.defines in uses:
+            uses.update(_TOKEN.findall(statement.text))
+            kept.append(statement)
+    scope.statements = kept[::-1]
+
+
+def _without_parentheses(line: str, is_header: bool) -> str:
+    """The line with only the parentheses that it needs."""
+    if line == "else:":
+        return line
+    return ast.unparse(ast.parse(f"{line} pass" if is_header else line)).partition("\n")[0]

@@ -1,0 +1,92 @@
+"""A contraction as `tl.dot`, in a loop over its reduced dimensions that Triton can pipeline."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from tilewright.codegen.blocks import Axes, Axis, Block, lanes_in, shape_of, union
+from tilewright.codegen.reductions import At, Reduction
+from tilewright.codegen.storage import Storage
+from tilewright.codegen.sweeps import State
+from tilewright.compiler.analysis.contractions import MIN_DOT_SIZE, Contraction
+from tilewright.compiler.analysis.footprint import padded
+from tilewright.compiler.ir.affine import Expr
+from tilewright.compiler.ir.ops import Structured
+from tilewright.compiler.ir.types import BF16, F16, F32, I8, I32
+
+_MAX_SIDE = 256
+_MAX_ACCUMULATORS = 128 * 256
+_STEP_BYTES = 128  # of an operand's row, for each step along the reduced dimension
+
+
+class Dotting(Reduction):
+    def __init__(self, storage: Storage, op: Structured, contraction: Contraction, tf32: bool) -> None:
+        super().__init__(storage, op)
+        self.factors = [contraction.left, contraction.right]
+        self.sides = [sorted(contraction.rows), sorted(contraction.columns)]
+        self.width, self.tf32 = contraction.operand_bytes, tf32
+        self.depth_loop = max(self.reduced, key=lambda loop: (padded(self.extents[loop]), loop))
+
+    def block_sizes(self) -> list[int]:
+        """Empty if the tile is too small, or too large, for a dot."""
+        sizes = [1] * self.op.num_loops
+        limit = min(_MAX_ACCUMULATORS, max(self.sweeps.schedule.resident, MIN_DOT_SIZE**2))
+        for side in self.sides:
+            for loop in side:
+                sizes[loop] = padded(self.extents[loop])
+        while (lanes := [math.prod(sizes[loop] for loop in side) for side in self.sides]) and (
+            max(lanes) > _MAX_SIDE or math.prod(lanes) > limit
+        ):
+            sizes[max(self.sides[lanes.index(max(lanes))], key=sizes.__getitem__)] //= 2
+        extent, schedule = self.extents[self.depth_loop], self.sweeps.schedule
+        shallowest = MIN_DOT_SIZE * (2 if self.factors[0].type is I8 else 1)
+        preferred = (
+            _MAX_SIDE if extent in self.sweeps.held else min(_STEP_BYTES // self.width, schedule.chunk // 4)
+        )
+        depth = max(shallowest, min(padded(extent), preferred))
+        while depth >= shallowest and sum(lanes) * depth * self.width > schedule.stage_bytes:
+            depth //= 2
+        sizes[self.depth_loop] = depth
+        return sizes if depth >= shallowest and min(lanes) >= MIN_DOT_SIZE else []
+
+    def fold(self, at: At) -> dict[int, Block]:
+        blocks, factors = self.blocks, self.factors
+        rows, columns = map(self.axes, self.sides)
+        if columns[0].serial < rows[0].serial:  # so that the result needs no transpose
+            rows, columns, factors = columns, rows, factors[::-1]
+        depth = self.axes([self.depth_loop])
+        flat = (Axis(lanes_in(rows)), Axis(lanes_in(columns)))
+        type = I32 if factors[0].type is I8 else F32
+
+        def step(indices: list[Expr], state: State) -> State:
+            here, mask = self.step_at(at, indices)
+            operands = self.frame(here).evaluate(factors)
+            types = {block.type for block in operands}
+            if types not in ({F16}, {BF16}) or factors[0].type is not F32:
+                operands = [blocks.cast(block, f.element) for block, f in zip(operands, factors, strict=True)]
+            is_f32 = operands[0].type is F32
+            masked = [self.masked(block, mask, blocks.constant(0, block.type)) for block in operands]
+            left, right = (blocks.cast(block, operands[0].type) for block in masked)
+            matrices = self._matrix(left, rows, depth), self._matrix(right, depth, columns)
+            # Triton's default for f32 is TF32, on the cards that have it.
+            precision = ', input_precision="ieee"' if is_f32 and not self.tf32 else ""
+            options = ", out_dtype=tl.int32" if type is I32 else precision
+            return [blocks.define(f"tl.dot({', '.join(matrices)}, {state[0].text}{options})", flat, type)]
+
+        (product,) = self.over_reduced([blocks.broadcast(blocks.constant(0, type), flat)], step)
+        result = blocks.relabel(
+            self._reshaped(product.text, flat, [*rows, *columns]), [*rows, *columns], type
+        )
+        init = self.init(0, at)
+        return {0: result if init.constant == 0 else blocks.apply("{0} + {1}", type, init, result)}
+
+    def _matrix(self, block: Block, first: Axes, second: Axes) -> str:
+        order = [*first, *second]
+        text = self.blocks.arrange(self.blocks.broadcast(block, union(order)), order)
+        return self._reshaped(text, order, [Axis(lanes_in(first)), Axis(lanes_in(second))])
+
+    def _reshaped(self, text: str, old: Sequence[Axis], new: Sequence[Axis]) -> str:
+        return (
+            text if len(old) == len(new) else self.blocks.code.define(f"tl.reshape({text}, {shape_of(new)})")
+        )

@@ -1,0 +1,210 @@
+"""The statements of a kernel in order: scalars, reductions, loops and branches. Lazy ops emit nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+from tilewright.codegen.blocks import Block, union
+from tilewright.codegen.contractions import Dotting
+from tilewright.codegen.memory import Place, Window
+from tilewright.codegen.names import hint_for
+from tilewright.codegen.reductions import Combining, InOrder, Reduction, Scanning, Selecting
+from tilewright.codegen.storage import Storage, Write, is_undefined
+from tilewright.codegen.sweeps import Lanes, axes_in
+from tilewright.codegen.tensors import region_of
+from tilewright.compiler.analysis.contractions import contraction_of
+from tilewright.compiler.analysis.coverage import iterations_are_disjoint
+from tilewright.compiler.analysis.reductions import backward_slice, combiners_of, scan_of
+from tilewright.compiler.analysis.selections import selection_of
+from tilewright.compiler.ir import core
+from tilewright.compiler.ir.affine import Var
+from tilewright.compiler.ir.core import Op, Value
+from tilewright.compiler.ir.ops import For, Forall, Loop, Slice, Structured, has_effects
+from tilewright.compiler.ir.types import I64
+
+
+class Statements:
+    def __init__(self, storage: Storage, tf32: bool) -> None:
+        self.storage, self.tf32 = storage, tf32
+        self.tensors, self.sweeps, self.memory = storage.tensors, storage.sweeps, storage.memory
+        self.frame, self.sizes, self.blocks = self.tensors.frame, storage.sizes, storage.blocks
+
+    def emit(self, block: core.Block) -> None:
+        for op in list(block)[:-1]:
+            if isinstance(op, Structured):
+                if not op.is_elementwise:
+                    self._reduction(op).emit()
+            elif isinstance(op, For):
+                self._for(op)
+            elif isinstance(op, Forall):
+                self._nested_forall(op)
+            elif op.name == "scf.if":
+                self._if(op)
+            elif not any(result.is_tensor for result in op.results):
+                self.frame.run(op)
+
+    def _reduction(self, op: Structured) -> Reduction:
+        storage = self.storage
+        asserted = [
+            value for inner in list(op.body)[:-1] if has_effects(inner) for value in inner.all_operands()
+        ]
+        if op.reduction_loops and backward_slice(op, asserted).isdisjoint(op.accumulators):
+            contraction = contraction_of(op)
+            if contraction and (dot := Dotting(storage, op, contraction, self.tf32)).block_sizes():
+                return dot
+            if combiners := combiners_of(op):
+                return Combining(storage, op, combiners)
+            if scan := scan_of(op):
+                return Scanning(storage, op, *scan)
+            if selection := selection_of(op):
+                return Selecting(storage, op, selection)
+        return InOrder(storage, op)
+
+    def _for(self, op: For) -> None:
+        yielded = op.body.terminator.operands
+        updates = [_insertions(value, arg) for value, arg in zip(yielded, op.carried, strict=True)]
+        is_read = [
+            not (chain and all(len(insert.whole.uses) == 1 for insert in chain)) and bool(arg.uses)
+            for arg, chain in zip(op.carried, updates, strict=True)
+        ]
+        slots = _Slots(
+            self.storage, op, {i for i, chain in enumerate(updates) if self._moves(chain)}, is_read
+        )
+        slots.start(op.inits)
+        with self.blocks.code.nested(*self._header(op, 0, slots.state)):
+            slots.bind(op.carried)
+            self.emit(op.body)
+            values = slots.values(yielded)
+            writes: list[Write] = []
+            for i, place in slots.places.items():
+                parts = [
+                    (Window(place, region_of(insert, self.sizes)), insert.source) for insert in updates[i]
+                ]
+                writes += parts or [(place, yielded[i])]
+            reads = any(is_read[i] for i in slots.places)
+            if reads:
+                writes = [(place, self.storage.snapshot(source)) for place, source in writes]
+                self.memory.barrier()
+            chains = [updates[i] for i in slots.places]
+            if any(len(chain) > 1 for chain in chains):
+                self._write_in_order(writes)
+            else:
+                self.storage.write(writes)
+                if reads or not all(c and iterations_are_disjoint(op, c[0], self.sizes) for c in chains):
+                    self.memory.barrier()
+            self.blocks.update(slots.state, values)
+        slots.finish()
+
+    def _moves(self, chain: Sequence[Slice]) -> bool:
+        """Registers cannot be written at an offset."""
+        return any(offset.constant != 0 for insert in chain for offset in self.sizes.each(insert.offsets))
+
+    def _write_in_order(self, writes: Sequence[Write]) -> None:
+        for write in writes:
+            self.storage.write([write])
+            self.memory.barrier()
+
+    def _nested_forall(self, op: Forall) -> None:
+        """A program runs an inner forall's iterations one after another. None reads its `shared_outs`."""
+        slots = _Slots(self.storage, op, set(range(len(op.results))), [False] * len(op.results))
+        slots.start(op.inits)
+        with ExitStack() as loops:
+            for dim in range(len(op.induction_vars)):
+                loops.enter_context(self.blocks.code.nested(*self._header(op, dim, [])))
+            self.emit(op.body)
+            places = {arg: slots.places[i] for i, arg in enumerate(op.carried)}
+            self.storage.write(
+                [(Window(places[w.whole], region_of(w, self.sizes)), w.source) for w in op.writes]
+            )
+        slots.finish()
+
+    def _header(self, op: Loop, dim: int, state: list[Block]) -> tuple[str, list[str]]:
+        counter = self.sizes.of(op.induction_vars[dim]).atom
+        assert isinstance(counter, Var)
+        lower, upper, step = self.sizes.each(op.ranges[dim])
+        if op.attrs.get("unsigned") and (bits := op.operands[0].element.bits) < I64.bits:
+            lower, upper = lower % 2**bits, upper % 2**bits
+        return self.sweeps.loop(counter, lower, upper, step, state)
+
+    def _if(self, op: Op) -> None:
+        slots = _Slots(self.storage, op, set(), [False] * len(op.results))
+        slots.start(None)
+        condition = self.frame.block(op.operands[0])
+        for header, region in zip((f"if {condition.text}:", "else:"), op.regions, strict=True):
+            with self.blocks.code.nested(header, [variable.text for variable in slots.state]):
+                self.emit(region)
+                yielded = region.terminator.operands
+                self.storage.write([(place, yielded[i]) for i, place in slots.places.items()])
+                self.blocks.update(slots.state, slots.values(yielded))
+        slots.finish()
+
+
+class _Slots:
+    """The results of a loop or a branch while it runs: variables where they fit, and otherwise memory."""
+
+    def __init__(self, storage: Storage, op: Op, in_memory: set[int], is_read: Sequence[bool]) -> None:
+        self.storage, self.op, self.blocks = storage, op, storage.blocks
+        self.lanes: dict[int, list[Lanes]] = {}
+        self.places: dict[int, Place] = {}
+        self.state: list[Block] = []
+        for i, result in enumerate(op.results):
+            shape = storage.sizes.shape(result) if result.is_tensor else ()
+            if i in in_memory or result in storage.in_memory or not storage.sweeps.fits(shape):
+                self.places[i] = storage.place(result, is_updated=is_read[i])
+            else:
+                self.lanes[i] = storage.sweeps.cover(shape)
+        self.is_read_back = any(
+            place != storage.final_place(op.results[i]) for i, place in self.places.items()
+        )
+
+    def start(self, inits: Sequence[Value] | None) -> None:
+        if self.is_read_back and self.op.parent is not self.storage.dispatch:
+            self.storage.memory.barrier()  # an earlier trip may still be reading
+        if inits is None:
+            zeros = {i: self.blocks.constant(0, self.op.results[i].element) for i in self.lanes}
+            values = [
+                self.blocks.broadcast(zeros[i], union(axes_in(lanes))) for i, lanes in self.lanes.items()
+            ]
+        else:
+            values = self.values(inits)
+            if writes := [
+                (place, inits[i]) for i, place in self.places.items() if not is_undefined(inits[i])
+            ]:
+                self.storage.write(writes)
+                self.storage.memory.barrier()
+        self.state = self.blocks.variables(values)
+        for i, variable in zip(self.lanes, self.state, strict=True):
+            self.blocks.code.name(variable.text, hint_for(self.op.results[i], "acc"))
+
+    def values(self, sources: Sequence[Value]) -> list[Block]:
+        """What the variables would be given by `sources`."""
+        frame = self.storage.tensors.frame
+        return [
+            self.storage.gather(sources[i], lanes)
+            if sources[i].is_tensor
+            else self.blocks.widen(frame.block(sources[i]))
+            for i, lanes in self.lanes.items()
+        ]
+
+    def bind(self, values: Sequence[Value]) -> None:
+        for (i, lanes), variable in zip(self.lanes.items(), self.state, strict=True):
+            if values[i].is_tensor:
+                self.storage.hold(values[i], variable, lanes, key=self.op.results[i])
+            else:
+                self.storage.tensors.frame.values[values[i]] = variable
+        self.storage.tensors.held.update({values[i]: place for i, place in self.places.items()})
+
+    def finish(self) -> None:
+        self.bind(self.op.results)
+        if self.is_read_back:
+            self.storage.memory.barrier()
+
+
+def _insertions(yielded: Value, carried: Value) -> list[Slice]:
+    """The `insert_slice`s, in order, that make `yielded` of `carried`. Empty if it is made otherwise."""
+    chain = []
+    while isinstance(insert := yielded.defined_by("tensor.insert_slice"), Slice):
+        chain.append(insert)
+        yielded = insert.whole
+    return chain[::-1] if yielded is carried else []

@@ -1,0 +1,230 @@
+"""The host function: checks, allocations and launches, in straight lines, under Python's `for` and `if`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from tilewright.codegen import scalars
+from tilewright.codegen.code import Code
+from tilewright.codegen.kernel import Kernel
+from tilewright.codegen.names import Names, hint_for, located
+from tilewright.codegen.signature import Argument, Scratch
+from tilewright.compiler.analysis.bounds import is_nonnegative, is_within
+from tilewright.compiler.analysis.sizes import Shape, Sizes
+from tilewright.compiler.diagnostics import Span
+from tilewright.compiler.ir.affine import Atom, Call, Expr, Var, maximum, minimum
+from tilewright.compiler.ir.attributes import Dense
+from tilewright.compiler.ir.builder import Origin
+from tilewright.compiler.ir.core import Block, Op, Value
+from tilewright.compiler.ir.ops import For, Forall, Function, constant_of
+from tilewright.compiler.ir.types import I1, ScalarType
+from tilewright.compiler.schedule.buffers import base_of
+from tilewright.compiler.schedule.placement import RESHAPES
+
+_MAX_PROGRAMS = 2**31 - 1
+
+
+class Stride(NamedTuple):
+    """The `source` of a `Var` that stands for an argument's stride, over `divisor`."""
+
+    tensor: Value
+    dim: int
+    divisor: int
+
+
+class Host:
+    def __init__(
+        self,
+        function: Function,
+        sizes: Sizes,
+        spans: dict[str, Span],
+        kernel_for: Callable[[Forall], tuple[str, Kernel]],
+        name_for: Callable[[Value, Dense], str],
+    ) -> None:
+        self.function, self.sizes, self.spans = function, sizes, spans
+        self.kernel_for, self.name_for = kernel_for, name_for
+        self.code = Code()
+        self.values = {arg: self.code.variable(hint_for(arg, f"arg{arg.position}")) for arg in function.args}
+        self._emit_block(function.body)
+        results = [self._result(value) for value in function.returned]
+        self.code.do(f"return ({''.join(f'{result}, ' for result in results)})")
+        self.code.tidy()
+
+    def render(self, name: str, names: Names) -> tuple[list[str], str]:
+        """The names of the parameters, and the function's source."""
+        parameters, lines = self.code.render(names, [self.values[arg] for arg in self.function.args])
+        return parameters, "\n".join([f"def {name}({', '.join([*parameters, '*', 'device'])}):", *lines])
+
+    def _emit_block(self, block: Block) -> None:
+        ops = list(block)
+        last_uses = {base_of(value): op for op in ops for value in op.all_operands() if value.is_tensor}
+        expiring: dict[Op, list[Value]] = {}
+        for tensor, op in last_uses.items():
+            if tensor.block is block and isinstance(tensor.op, Forall):
+                expiring.setdefault(op, []).append(tensor)
+        last_launch = next((op for op in reversed(ops) if op.name.startswith("scf.") and op.results), None)
+        for op in ops[:-1]:
+            self._emit(op)
+            overwritten = op.inits if isinstance(op, Forall) else []
+            dead = [self.values[tensor] for tensor in expiring.get(op, []) if tensor not in overwritten]
+            if dead and isinstance(op, Forall) and op is not last_launch:
+                self.code.do(f"del {', '.join(dead)}")
+
+    def _emit(self, op: Op) -> None:
+        if isinstance(op, Forall):
+            self._launch(op)
+        elif isinstance(op, For):
+            self._for(op)
+        elif op.name == "scf.if":
+            self._if(op)
+        elif op.name == "cf.assert":
+            self._assert(op)
+        elif op.name == "tensor.extract":
+            self._read(op)
+        elif op.results and not op.results[0].is_tensor and op.name != "arith.constant":
+            self.values[op.result] = self.code.define(self._scalar(op), hint_for(op.result, "n"))
+
+    def _scalar(self, op: Op) -> str:
+        """As the op says, not as the size analysis does: a check must not assume what it checks."""
+        if op.name == "tensor.dim":
+            return self._dim(op.operands[0], int(constant_of(op.operands[1]) or 0))
+        operands = [self._value(operand) for operand in op.operands]
+        if op.name.startswith("affine."):
+            results = op.attrs["map"](*(Var("", source=text).expr for text in operands))
+            return self._expr(maximum(*results) if op.name == "affine.max" else minimum(*results))
+        text = scalars.host_expression(op, operands)
+        assert text is not None, op
+        return text
+
+    def _value(self, value: Value) -> str:
+        if value in self.values:
+            return self.values[value]
+        op = value.op
+        assert op is not None
+        if op.name == "tensor.empty":
+            return self._allocate(hint_for(value, "empty"), self.sizes.shape(value), value.element)
+        if op.name in RESHAPES:
+            source = self._value(op.operands[0])
+            return (
+                source
+                if op.name == "tensor.cast"
+                else f"{source}.view({self._shape(self.sizes.shape(value))})"
+            )
+        constant = op.attrs["value"]
+        if isinstance(constant, Dense):
+            return f"{self.name_for(value, constant)}(device)"
+        return f'float("{constant}")' if value.element.is_float and "n" in str(constant) else f"({constant})"
+
+    def _result(self, value: Value) -> str:
+        return f"bool({self._value(value)})" if value.type is I1 else self._value(value)
+
+    def _dim(self, tensor: Value, dim: int) -> str:
+        if tensor.op is not None and tensor.op.name not in ("scf.for", "scf.if"):
+            return self._expr(self.sizes.shape(tensor)[dim])
+        return self.code.define(f"{self.values[tensor]}.shape[{dim}]", f"{hint_for(tensor, 'n')}_dim{dim}")
+
+    def _expr(self, expr: Expr) -> str:
+        terms = [
+            " * ".join(
+                [*map(self._atom, monomial), *([str(abs(scale))] if abs(scale) != 1 or not monomial else [])]
+            )
+            for monomial, scale in expr.terms.items()
+        ]
+        signs = (" - " if scale < 0 else " + " for scale in expr.terms.values())
+        return f"({''.join(map(str.__add__, signs, terms)).removeprefix(' + ').strip() or 0})"
+
+    def _atom(self, atom: Atom) -> str:
+        if isinstance(atom, Call):
+            arguments = [self._expr(argument) for argument in atom.arguments]
+            if atom.function in ("min", "max"):
+                return f"{atom.function}({', '.join(arguments)})"
+            divisor = arguments[1] if is_nonnegative(atom.arguments[1] - 1) else f"({arguments[1]} or 1)"
+            return f"({arguments[0]} {'//' if atom.function == 'floordiv' else '%'} {divisor})"
+        assert isinstance(atom, Var)
+        if isinstance(source := atom.source, Stride):
+            text = f"{self.values[source.tensor]}.stride({source.dim})"
+        elif isinstance(source, Origin):
+            text = self._value(source.value) if source.dim is None else self._dim(source.value, source.dim)
+        else:
+            return str(source)
+        return text if source.divisor == 1 else f"({text} // {source.divisor})"
+
+    def _shape(self, shape: Shape) -> str:
+        return f"({''.join(f'{self._expr(size)}, ' for size in shape)})"
+
+    def _allocate(self, name: str, shape: Shape, element: ScalarType) -> str:
+        text = f"torch.empty({self._shape(shape)}, dtype=torch.{element.torch}, device=device)"
+        token = self.code.define(text, pinned=True)
+        self.code.name(token, name)
+        return token
+
+    def _require(self, op: Op, condition: str, message: str, shown: Sequence[str] = ()) -> None:
+        text = ascii(message)
+        if shown:
+            text = f"{message.replace('%', '%%') + ' (%d against %d)'!a} % ({', '.join(shown)})"
+        with self.code.nested(f"if not ({condition}):"):
+            self.code.do(f"fail({located(op, self.spans)!a}, {text})")
+
+    def _assert(self, op: Op) -> None:
+        (condition,) = op.operands
+        comparison = condition.defined_by("arith.cmpi")
+        shown = [self._value(operand) for operand in comparison.operands] if comparison else []
+        self._require(op, self._value(condition), op.attrs["msg"], shown)
+
+    def _read(self, op: Op) -> None:
+        tensor, *indices = op.operands
+        for dim, (index, size) in enumerate(zip(indices, self.sizes.shape(tensor), strict=True)):
+            if not is_within(self.sizes.of(index), size):
+                bounds = self._value(index), self._expr(size)
+                message = f"tensor.extract is outside dimension {dim} of {tensor!r}"
+                self._require(op, "0 <= {} < {}".format(*bounds), message, bounds)
+        element = f"[{', '.join(map(self._value, indices))}]" if indices else ""
+        token = self.code.define(f"read_scalar({self._value(tensor)}{element})", pinned=True)
+        self.code.name(token, hint_for(op.result, "element"))
+        self.values[op.result] = token
+
+    def _launch(self, loop: Forall) -> None:
+        name, kernel = self.kernel_for(loop)
+        for result, init in zip(loop.results, loop.inits, strict=True):
+            if init.defined_by("tensor.empty"):
+                self.values[result] = self._allocate(
+                    hint_for(result, "out"), self.sizes.shape(result), result.element
+                )
+            else:
+                self.values[result] = self._value(init)
+        programs = self._expr(kernel.programs)
+        if not is_nonnegative(_MAX_PROGRAMS - kernel.programs):
+            self._require(loop, f"{programs} < 2**31", "the grid has more programs than a GPU can launch")
+        arguments = [*map(self._argument, kernel.arguments), *(f"{k}={v}" for k, v in kernel.options.items())]
+        self.code.do(f"{name}[{programs},]({', '.join(arguments)})")
+
+    def _argument(self, argument: Argument) -> str:
+        if isinstance(argument, Scratch):
+            return self._allocate(argument.name, argument.shape, argument.element)
+        if isinstance(argument, Value):
+            return self._value(argument)
+        is_flag = isinstance(argument.source, Origin) and argument.source.value.type is I1
+        return f"int({self._atom(argument)})" if is_flag else self._atom(argument)
+
+    def _for(self, loop: For) -> None:
+        bounds = [self._value(bound) for bound in loop.operands[:3]]
+        if loop.attrs.get("unsigned"):
+            bounds = [f"{bound} % 2**{loop.operands[0].element.bits}" for bound in bounds]
+        state = [self.code.variable(hint_for(result, "state")) for result in loop.results]
+        self.code.assign(state, [self._value(init) for init in loop.inits])
+        counter = self.code.variable(hint_for(loop.induction_vars[0], "i"))
+        self.values.update(zip([*loop.body.args, *loop.results], [counter, *state, *state], strict=True))
+        with self.code.nested(f"for {counter} in range({', '.join(bounds)}):", [counter, *state]):
+            self._run_region(loop.body, state)
+
+    def _if(self, op: Op) -> None:
+        state = [self.code.variable(hint_for(result, "chosen")) for result in op.results]
+        for header, region in zip((f"if {self._value(op.operands[0])}:", "else:"), op.regions, strict=True):
+            with self.code.nested(header, state):
+                self._run_region(region, state)
+        self.values.update(zip(op.results, state, strict=True))
+
+    def _run_region(self, region: Block, state: Sequence[str]) -> None:
+        self._emit_block(region)
+        self.code.assign(state, [self._value(value) for value in region.terminator.operands])

@@ -1,0 +1,157 @@
+"""Index expressions and masks as Triton code, in 32 bits wherever their bounds allow."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from tilewright.codegen.blocks import Axes, Axis, Block, Blocks, Mask, union
+from tilewright.compiler.analysis.bounds import is_nonnegative, lower_bound, simplify, upper_bound
+from tilewright.compiler.ir.affine import Atom, Call, Expr, Operand, Var, as_expr
+from tilewright.compiler.ir.types import I1, I32, I64, ScalarType
+
+EVERYWHERE: Mask = frozenset()
+NOWHERE: Mask = frozenset([as_expr(-1)])
+
+
+def where(slacks: Iterable[Expr]) -> Mask:
+    """The mask of the lanes in which all of `slacks` are at least zero, less what is proved."""
+    open_slacks = [part for slack in slacks for part in _split(simplify(slack))]
+    return NOWHERE if any(is_nonnegative(-1 - slack) for slack in open_slacks) else frozenset(open_slacks)
+
+
+def _split(slack: Expr) -> Iterator[Expr]:
+    if is_nonnegative(slack):
+        return
+    for atom in slack.atoms():
+        if not isinstance(atom, Call) or atom.function not in ("min", "max"):
+            continue
+        factor, rest = slack.split_multiple(atom.expr)
+        if factor.constant is None:
+            continue
+        cases = [rest + factor * argument for argument in atom.arguments]
+        if (atom.function == "min") != (factor.constant > 0):
+            # One case is enough: this splits only if no more than one can hold.
+            cases = [case for case in cases if not is_nonnegative(-1 - case)]
+            if len(cases) != 1:
+                continue
+        for case in cases:
+            yield from _split(case)
+        return
+    yield slack
+
+
+def inside(indices: Sequence[Expr], shape: Sequence[Expr]) -> Mask:
+    return where(slack for i, size in zip(indices, shape, strict=True) for slack in (i, size - 1 - i))
+
+
+def fits_32_bits(expr: Expr) -> bool:
+    """Whether the value, and each partial sum on the way to it, does."""
+    reach = 0
+    for monomial, coefficient in expr.terms.items():
+        term = abs(coefficient)
+        for atom in monomial:
+            lower, upper = lower_bound(atom.expr), upper_bound(atom.expr)
+            if lower is None or upper is None:
+                return False
+            term *= max(1, -lower, upper)
+        reach += term
+    return reach < 2**31
+
+
+class Indices:
+    def __init__(
+        self, blocks: Blocks, resolve: Callable[[Var], Block], is_uniform: Callable[[Var], bool]
+    ) -> None:
+        """`resolve` gives the unknowns that were not bound here; the uniform ones are kernel parameters."""
+        self.blocks, self._resolve, self._is_uniform = blocks, resolve, is_uniform
+        self._bound: dict[Var, Block] = {}
+
+    def bind(self, unknown: Var, block: Block) -> Expr:
+        self._bound[unknown] = block
+        return unknown.expr
+
+    def axes_of(self, exprs: Iterable[Expr]) -> Axes:
+        leaves = [leaf for expr in exprs for leaf in expr.leaves()]
+        bound = (self._bound[leaf].axes for leaf in leaves if isinstance(leaf, Var) and leaf in self._bound)
+        return union((leaf for leaf in leaves if isinstance(leaf, Axis)), *bound)
+
+    def block(self, expr: Expr) -> Block:
+        """The value as i32 or i64. A constant is a plain literal, so it is only an operand."""
+        if expr.constant is not None:
+            return Block(f"({expr.constant})", (), I32 if fits_32_bits(expr) else I64, expr.constant)
+        if atom := expr.atom:
+            return self._atom(atom)
+        return self.sum_of_products(
+            [([atom.expr for atom in monomial], coefficient) for monomial, coefficient in expr.terms.items()],
+            I32 if fits_32_bits(expr) else I64,
+        )
+
+    def value(self, expr: Expr, type: ScalarType) -> Block:
+        if expr.constant is not None:
+            return self.blocks.constant(expr.constant, type)
+        return self.blocks.cast(self.block(expr), type)
+
+    def sum_of_products(
+        self, terms: Sequence[tuple[Sequence[Expr], int]], type: ScalarType, hint: str = "index"
+    ) -> Block:
+        """Scalar terms come first, so that they are added once and not in every lane."""
+        operands: list[Block] = []
+        template = ""
+        for factors, scale in sorted(terms, key=lambda t: (not t[0], t[1] < 0, bool(self.axes_of(t[0])))):
+            parts = [f"{{{len(operands) + i}}}" for i in range(len(factors))]
+            operands += [self.blocks.cast(self.block(factor), type) for factor in factors]
+            if abs(scale) != 1 or not parts:
+                parts.append(str(abs(scale)))
+            template += (" - " if scale < 0 else " + ") if template else "-" * (scale < 0)
+            template += " * ".join(parts)
+        return self.blocks.apply(template, type, *operands, hint=hint)
+
+    def compare(self, left: Operand, relation: str, right: Operand) -> Block:
+        operands = self.block(as_expr(left)), self.block(as_expr(right))
+        if any(operand.type is I64 and operand.constant is not None for operand in operands):
+            operands = self.value(as_expr(left), I64), self.value(as_expr(right), I64)
+        return self.blocks.apply(f"{{0}} {relation} {{1}}", I1, *operands, hint="inside")
+
+    def condition(self, mask: Mask) -> Block | None:
+        """None if the mask is true everywhere."""
+        if mask >= NOWHERE:
+            return self.blocks.constant(0, I1)
+        return self.blocks.both(*map(self._holds, sorted(mask, key=lambda slack: slack.key)))
+
+    def _holds(self, slack: Expr) -> Block:
+        def varies(monomial: tuple[Atom, ...]) -> bool:
+            leaves = (leaf for atom in monomial for leaf in atom.expr.leaves())
+            return any(isinstance(leaf, Var) and not self._is_uniform(leaf) for leaf in leaves)
+
+        varying = Expr({m: c for m, c in slack.terms.items() if varies(m)})
+        if varying.constant == 0:
+            varying = slack - slack.offset
+        fixed = slack - varying
+        if next(reversed(varying.terms.values())) < 0:
+            return self.compare(-varying, "<", fixed + 1)
+        return self.compare(varying, ">=", -fixed)
+
+    def _atom(self, atom: Atom) -> Block:
+        if isinstance(atom, Axis):
+            return self.blocks.define(f"tl.arange(0, {atom.size})", (atom,), I32, "lanes")
+        if isinstance(atom, Var):
+            block = self._bound.get(atom) or self._resolve(atom)
+            return self.blocks.cast(block, I32) if block.type.bits < 32 else block
+        assert isinstance(atom, Call)
+        type = I32 if all(map(fits_32_bits, atom.arguments)) else I64
+        operands = [self.operand(argument, type) for argument in atom.arguments]
+        if atom.function in ("min", "max"):
+            template = f"tl.{atom.function}imum({{0}}, {{1}})"
+        elif is_nonnegative(atom.arguments[0]):  # Triton rounds towards zero
+            template = "{0} // {1}" if atom.function == "floordiv" else "{0} % {1}"
+        else:
+            operands = [self.value(argument, type) for argument in atom.arguments]
+            template = "floordiv({0}, {1})" if atom.function == "floordiv" else "floormod({0}, {1})"
+        result = operands[0]
+        for operand in operands[1:]:
+            result = self.blocks.apply(template, type, result, operand, hint="index")
+        return result
+
+    def operand(self, expr: Expr, type: ScalarType) -> Block:
+        """The value as `type`, or a plain literal where that comes to the same."""
+        return self.block(expr) if expr.constant is not None and type is I32 else self.value(expr, type)

@@ -1,0 +1,157 @@
+"""One `scf.forall` as one Triton kernel, on a one-dimensional grid."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from tilewright.codegen.blocks import Block, Blocks, Mask, dtype_of
+from tilewright.codegen.code import Code
+from tilewright.codegen.control import Statements
+from tilewright.codegen.frames import Environment, Frame
+from tilewright.codegen.indices import Indices, fits_32_bits
+from tilewright.codegen.memory import Memory
+from tilewright.codegen.names import Names, hint_for
+from tilewright.codegen.precision import Precision
+from tilewright.codegen.signature import Argument, Signature
+from tilewright.codegen.storage import Storage
+from tilewright.codegen.sweeps import Sweeps
+from tilewright.codegen.tensors import NeedsMemory, Tensors
+from tilewright.compiler.analysis.sizes import Shape, Sizes
+from tilewright.compiler.diagnostics import Span
+from tilewright.compiler.ir.affine import Expr, Var, product
+from tilewright.compiler.ir.builder import Origin
+from tilewright.compiler.ir.core import Value
+from tilewright.compiler.ir.types import I32, I64
+from tilewright.compiler.schedule.schedule import Dispatch
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What a kernel needs to know of the function that it is part of."""
+
+    sizes: Sizes
+    strides: Callable[[Value], Shape | None]
+    is_aligned: Callable[[Value], bool]
+    precision: Precision
+    tf32: bool
+    spans: dict[str, Span]
+    reserved: frozenset[str]
+
+
+@dataclass(frozen=True)
+class Kernel:
+    parameters: list[str]
+    scalars: list[str]  # the names of the integer parameters
+    lines: list[str]
+    arguments: list[Argument]
+    programs: Expr
+    options: dict[str, int | bool]
+    fingerprint: str  # equal for kernels that differ only in names and comments
+
+    def source(self, name: str, summary: str) -> str:
+        # The variant's assumptions are all that a kernel is specialised on.
+        decorator = f"@triton.jit(do_not_specialize={self.scalars})" if self.scalars else "@triton.jit"
+        return "\n".join(
+            [decorator, f"def {name}({', '.join(self.parameters)}):", f'    """{summary}"""', *self.lines]
+        )
+
+
+def emit_kernel(dispatch: Dispatch, surroundings: Surroundings) -> Kernel:
+    in_memory: set[Value] = set()
+    while True:
+        try:
+            return _Emitter(dispatch, surroundings, in_memory).emit()
+        except NeedsMemory as need:
+            assert need.tensor not in in_memory, need.tensor
+            in_memory.add(need.tensor)
+
+
+class _Emitter:
+    def __init__(self, dispatch: Dispatch, surroundings: Surroundings, in_memory: set[Value]) -> None:
+        self.loop, self.schedule, self.surroundings = dispatch.loop, dispatch.schedule, surroundings
+        self.sizes, self.in_memory = surroundings.sizes, in_memory
+        self.code = Code()
+        self.blocks = Blocks(self.code)
+        self.signature = Signature(self.blocks, self.sizes, surroundings.strides)
+        self.indices = Indices(self.blocks, self._resolve, self._is_parameter)
+        exact, spans = surroundings.precision.exact, surroundings.spans
+        self.frame = Frame(
+            Environment(self.loop, self.sizes, self.indices, self.signature, exact, spans, self._read)
+        )
+        self.tensors = Tensors(self.frame, Memory(self.indices))
+
+    def emit(self) -> Kernel:
+        trips = self.sizes.trip_counts(self.loop)
+        program = self._bind_grid(trips)
+        storage = Storage(self.tensors, Sweeps(self.indices, self.schedule), program, self.in_memory)
+        Statements(storage, self.surroundings.tf32).emit(self.loop.body)
+        storage.write([(storage.destination(write), write.source) for write in self.loop.writes])
+
+        parameters = self.signature.parameters(self.code.tidy())
+        parameters.sort(key=lambda p: (p.type is not None, p.argument in self.loop.results))
+        tokens = [parameter.token for parameter in parameters]
+        names, lines = self.code.render(Names(self.surroundings.reserved), tokens)
+        declared = [
+            f"{n}: {dtype_of(p.type)}" if p.type else n for n, p in zip(names, parameters, strict=True)
+        ]
+        integers = [n for n, p in zip(names, parameters, strict=True) if p.type and not p.type.is_float]
+        options = self._options(lines)
+        kinds = [self._kind(parameter.argument, parameter.type) for parameter in parameters]
+        fingerprint = f"{kinds} {options} {self.code.outline(tokens)}"
+        return Kernel(
+            declared, integers, lines, [p.argument for p in parameters], product(trips), options, fingerprint
+        )
+
+    def _kind(self, argument: Argument, scalar_type: object) -> str:
+        """What Triton compiles a parameter as."""
+        if scalar_type or isinstance(argument, Var):
+            return str(scalar_type)
+        return (
+            f"{argument.element}* {not isinstance(argument, Value) or self.surroundings.is_aligned(argument)}"
+        )
+
+    def _options(self, lines: Sequence[str]) -> dict[str, int | bool]:
+        options: dict[str, int | bool] = {"num_warps": self.schedule.num_warps}
+        if any("tl.dot(" in line for line in lines):
+            options["num_stages"] = self.schedule.num_stages
+        if any(line.lstrip().startswith("tl.device_assert(") for line in lines):
+            options |= {"debug": True, "sanitize_overflow": False}
+        if not self.surroundings.precision.unfused.isdisjoint(self.loop.walk()):
+            options["enable_fp_fusion"] = False
+        return options
+
+    def _bind_grid(self, trips: Shape) -> Expr:
+        """Take the induction variables from the program's number, the last one fastest."""
+        rest = self.blocks.define("tl.program_id(0)", (), I32, "program")
+        program = self.indices.bind(Var("program", [0], [product(trips) - 1, 2**31 - 2]), rest)
+        for d, variable in reversed(list(enumerate(self.loop.induction_vars))):
+            count = self.indices.operand(trips[d], I32)  # the whole grid fits in 32 bits
+            trip = rest
+            if trips[d].constant in (0, 1):
+                trip = self.blocks.constant(0, I32)
+            elif any(outer.constant != 1 for outer in trips[:d]):
+                trip = self.blocks.apply("{0} % {1}", I32, rest, count, hint="tile")
+                rest = self.blocks.apply("{0} // {1}", I32, rest, count, hint="rest")
+            lower, _, step = self.sizes.each(self.loop.ranges[d])
+            value = lower + self.indices.bind(Var("trip", [0], [trips[d] - 1, 2**31 - 2]), trip) * step
+            unknown = self.sizes.of(variable).atom
+            assert isinstance(unknown, Var)
+            block = self.indices.value(value, I32 if fits_32_bits(value) else I64)
+            self.code.hint(block.text, hint_for(variable, "program" if len(trips) == 1 else "tile"))
+            self.indices.bind(unknown, block)
+        return program
+
+    def _read(self, tensor: Value, indices: Sequence[Expr], mask: Mask) -> Block:
+        return self.tensors.read(tensor, indices, mask)
+
+    def _is_parameter(self, unknown: Var) -> bool:
+        if isinstance(unknown.source, Origin):
+            return not self.loop.contains(unknown.source.value)
+        return unknown.source is not None
+
+    def _resolve(self, unknown: Var) -> Block:
+        if self._is_parameter(unknown):
+            return self.signature.integer(unknown)
+        assert isinstance(unknown.source, Origin), unknown
+        return self.frame.values[unknown.source.value]

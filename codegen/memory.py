@@ -1,0 +1,132 @@
+"""Loads and stores. Each is masked by its own buffer's bounds, so none can stray, whoever asks for it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tilewright.codegen.blocks import Block, Mask, union
+from tilewright.codegen.indices import NOWHERE, Indices, fits_32_bits, inside
+from tilewright.compiler.analysis.bounds import simplify
+from tilewright.compiler.analysis.sizes import Shape
+from tilewright.compiler.ir.affine import ZERO, Call, Expr, product, total
+from tilewright.compiler.ir.types import I32, I64, ScalarType
+
+
+def row_major(shape: Shape) -> Shape:
+    return tuple(product(shape[d + 1 :]) for d in range(len(shape)))
+
+
+@dataclass(frozen=True)
+class Buffer:
+    name: str
+    pointer: str
+    element: ScalarType
+    shape: Shape
+    strides: Shape
+    is_written: bool = False  # by this kernel, so a load from it stays where it is put
+
+
+@dataclass(frozen=True)
+class Region:
+    """Where a slice lies in its whole."""
+
+    offsets: Shape
+    sizes: Shape
+    strides: Shape
+    kept_dims: tuple[int, ...]
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(self.sizes[d] for d in self.kept_dims)
+
+    def to_whole(self, indices: Sequence[Expr], mask: Mask) -> tuple[Shape, Mask]:
+        given = dict(zip(self.kept_dims, indices, strict=True))
+        moved = (offset + given.get(d, ZERO) * self.strides[d] for d, offset in enumerate(self.offsets))
+        return tuple(moved), mask | inside(indices, self.shape)
+
+
+@dataclass(frozen=True)
+class Window:
+    whole: Place
+    region: Region
+
+    @property
+    def shape(self) -> Shape:
+        return self.region.shape
+
+
+Place = Buffer | Window
+
+
+class Memory:
+    def __init__(self, indices: Indices) -> None:
+        self.indices, self.blocks, self.code = indices, indices.blocks, indices.blocks.code
+
+    def load(self, place: Place, indices: Sequence[Expr], mask: Mask) -> Block:
+        buffer, indices, mask = _locate(place, indices, mask)
+        if mask >= NOWHERE:
+            return self.blocks.constant(0, buffer.element)
+        address = self._address(buffer, indices)
+        # A condition on other axes would only widen the load.
+        mask = frozenset(slack for slack in mask if set(self.indices.axes_of([slack])) <= set(address.axes))
+        address, guard = self._guard(address, mask | inside(indices, buffer.shape))
+        zero = "0.0" if buffer.element.is_float else "0"
+        text = f"tl.load({address.text}{guard}{f', other={zero}' if guard else ''})"
+        token = self.code.define(text, buffer.name, pinned=buffer.is_written)
+        return Block(token, address.axes, buffer.element, zero_outside=mask)
+
+    def store(
+        self, place: Place, indices: Sequence[Expr], value: Block, mask: Mask, comment: str = ""
+    ) -> None:
+        buffer, indices, mask = _locate(place, indices, mask)
+        if mask >= NOWHERE:
+            return
+        address, guard = self._guard(self._address(buffer, indices), mask)
+        stored = self.blocks.cast(value, buffer.element).along(address.axes)
+        self.code.do(f"tl.store({address.text}, {stored}{guard})", comment)
+
+    def barrier(self) -> None:
+        """Orders this program's accesses to memory, across its threads."""
+        self.code.do("tl.debug_barrier()")
+
+    def _guard(self, address: Block, mask: Mask) -> tuple[Block, str]:
+        if (condition := self.indices.condition(mask)) is None:
+            return address, ""
+        address = self.blocks.broadcast(address, union(address.axes, condition.axes))
+        return address, f", mask={condition.along(address.axes)}"
+
+    def _address(self, buffer: Buffer, indices: Sequence[Expr]) -> Block:
+        pairs = list(zip(indices, buffer.strides, strict=True))
+        flat = total(index * stride for index, stride in pairs)
+        pointer = Block(buffer.pointer, (), I64)
+        if flat.constant == 0:
+            return pointer
+        if flat.constant is not None or any(
+            isinstance(a, Call) and a.function == "mod" for a in flat.atoms()
+        ):
+            offset = self.indices.block(simplify(flat))
+        else:
+            offset = self._offset(pairs, I32 if fits_32_bits(flat) else I64)
+        return self.blocks.apply("{0} + {1}", I64, pointer, offset, hint="pointers")
+
+    def _offset(self, pairs: Sequence[tuple[Expr, Expr]], type: ScalarType) -> Block:
+        """Index times stride for each dimension, which reads better than the expanded sum."""
+        terms = []
+        for d, (index, stride) in enumerate(pairs):
+            if (index * stride).constant == 0:
+                continue
+            if index.constant is None and self.indices.axes_of([index]):
+                self.code.name(self.indices.block(index).text, "cols" if d == len(pairs) - 1 else "rows")
+            factors = [factor for factor in (index, stride) if factor.constant is None]
+            terms.append((factors, product(f for f in (index, stride) if f.constant is not None).offset))
+        if len(terms) == 1 and len(terms[0][0]) == 1 and terms[0][1] == 1:
+            return self.indices.block(terms[0][0][0])
+        return self.indices.sum_of_products(terms, type, hint="offsets")
+
+
+def _locate(place: Place, indices: Sequence[Expr], mask: Mask) -> tuple[Buffer, Sequence[Expr], Mask]:
+    while isinstance(place, Window):
+        indices, mask = place.region.to_whole(indices, mask)
+        place = place.whole
+    return place, indices, mask | inside(indices, place.shape)

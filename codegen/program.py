@@ -1,0 +1,132 @@
+"""A lowered function as one Python module: its kernels, and the host function that launches them."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from functools import cached_property
+
+from tilewright.codegen import device_functions
+from tilewright.codegen.host import Host, Stride
+from tilewright.codegen.kernel import Kernel, Surroundings, emit_kernel
+from tilewright.codegen.names import Names, hint_for, position_of
+from tilewright.codegen.precision import precision_of
+from tilewright.compiler.analysis.sizes import Shape, SizeClass, Sizes
+from tilewright.compiler.assumptions import ArgumentClass
+from tilewright.compiler.diagnostics import Span
+from tilewright.compiler.ir.affine import Expr, Var, as_expr
+from tilewright.compiler.ir.attributes import Dense
+from tilewright.compiler.ir.core import Value
+from tilewright.compiler.ir.ops import Forall
+from tilewright.compiler.pipeline import Lowered
+from tilewright.compiler.schedule.schedule import Dispatch
+
+
+@dataclass(frozen=True)
+class KernelSource:
+    source: str
+    dispatch: Dispatch  # the first of those that it serves
+
+
+@dataclass(frozen=True)
+class Program:
+    """The source leaves three kinds of names to whoever runs it.
+
+    `fail(where, message)` raises; `where` is a key of `spans`. `read_scalar(tensor)` gives the element of a
+    tensor of rank 0. Each of `constants` is a function from a device to that tensor.
+    """
+
+    entry: str
+    parameters: list[str]
+    host: str
+    kernels: dict[str, KernelSource]
+    constants: dict[str, Dense]
+    spans: dict[str, Span]
+
+    @cached_property
+    def source(self) -> str:
+        kernels = "\n\n\n".join(kernel.source for kernel in self.kernels.values())
+        helpers = device_functions.definitions(kernels).strip()
+        imports = "import torch\nimport triton\nimport triton.language as tl"
+        if "libdevice." in kernels + helpers:
+            imports += "\nfrom triton.language.extra import libdevice"
+        return "\n\n\n".join(part for part in (imports, helpers, kernels, self.host) if part) + "\n"
+
+
+def generate(lowered: Lowered, suffix: str = "") -> Program:
+    """`suffix` ends each global name, so that several variants can share a module."""
+    return _Generator(lowered, suffix).program()
+
+
+class _Generator:
+    def __init__(self, lowered: Lowered, suffix: str) -> None:
+        self.function, self.suffix = lowered.function, suffix
+        self.dispatches = {dispatch.loop: dispatch for dispatch in lowered.dispatches}
+        self.names = Names(device_functions.NAMES)
+        self.entry = self.names.fresh(self.function.symbol[:40] + suffix)
+        self.kernels: dict[str, KernelSource] = {}
+        self.constants: dict[str, Dense] = {}
+        self._kernel_names: dict[str, str] = {}
+        self._constant_names: dict[Value, str] = {}
+        classes = dict(zip(self.function.args, lowered.assumptions.arguments, strict=True))
+        strides = {arg: _strides(arg, c) for arg, c in classes.items() if arg.is_tensor and not c.contiguous}
+        self.surroundings = Surroundings(
+            sizes=Sizes(self.function),
+            strides=strides.get,
+            is_aligned=lambda tensor: tensor not in classes or classes[tensor].aligned,
+            precision=precision_of(self.function),
+            tf32=lowered.assumptions.tf32,
+            spans={},
+            reserved=frozenset(device_functions.NAMES),
+        )
+
+    def program(self) -> Program:
+        sizes, spans = self.surroundings.sizes, self.surroundings.spans
+        host = Host(self.function, sizes, spans, self._kernel_for, self._name_for)
+        parameters, source = host.render(self.entry, self.names)
+        return Program(self.entry, parameters, source, self.kernels, self.constants, spans)
+
+    def _kernel_for(self, loop: Forall) -> tuple[str, Kernel]:
+        dispatch = self.dispatches[loop]
+        kernel = emit_kernel(dispatch, self.surroundings)
+        if kernel.fingerprint not in self._kernel_names:
+            number = f"_{len(self.kernels)}" if len(self.dispatches) > 1 else ""
+            name = self._kernel_names[kernel.fingerprint] = self.names.fresh(f"{self.entry}_kernel{number}")
+            self.kernels[name] = KernelSource(kernel.source(name, _summary(dispatch)), dispatch)
+        return self._kernel_names[kernel.fingerprint], kernel
+
+    def _name_for(self, value: Value, constant: Dense) -> str:
+        if value not in self._constant_names:
+            name = self._constant_names[value] = self.names.fresh(
+                f"{hint_for(value, 'constant')[:40]}{self.suffix}"
+            )
+            self.constants[name] = constant
+        return self._constant_names[value]
+
+
+def _summary(dispatch: Dispatch) -> str:
+    located = [op for op in dispatch.loop.walk() if op.span and op.name.startswith("linalg.generic")] or [
+        dispatch.loop
+    ]
+    lines = sorted({op.span.line for op in located if op.span})
+    where = re.sub(r":\d+$", "", position_of(located[0]))
+    source = f"{where}:{lines[0]}" + (f"-{lines[-1]}" if len(lines) > 1 else "") if lines else where
+    tiles = " x ".join(str(size or "all") for size in dispatch.schedule.tiles)
+    return f"{source}. " + (
+        f"One program takes a tile of {tiles}." if tiles else "One program is one iteration."
+    )
+
+
+def _strides(tensor: Value, argument: ArgumentClass) -> Shape:
+    def stride(dim: int, known: SizeClass | None) -> Expr:
+        name = f"{hint_for(tensor, 'arg')}_stride{dim}"
+        if known is None:
+            return Var(name, [0], source=Stride(tensor, dim, 1)).expr
+        lower, upper, divisor = known
+        name += f"_by{divisor}" * (divisor > 1)
+        unknown = Var(name, [lower // divisor], [upper // divisor], Stride(tensor, dim, divisor))
+        return as_expr(lower) if lower == upper else unknown.expr * divisor
+
+    return tuple(
+        stride(dim, argument.strides[dim] if argument.strides else None) for dim in range(tensor.rank)
+    )

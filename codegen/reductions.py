@@ -1,0 +1,322 @@
+"""Structured ops that are not elementwise: each kind says how to fold the reduced loops of one block."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tilewright.codegen import scalars
+from tilewright.codegen.blocks import Axes, Block, Mask, union
+from tilewright.codegen.frames import BodyFrame
+from tilewright.codegen.indices import EVERYWHERE, inside
+from tilewright.codegen.memory import Place
+from tilewright.codegen.names import hint_for, position_of
+from tilewright.codegen.storage import Storage
+from tilewright.codegen.sweeps import Lanes, State, Step, axes_in
+from tilewright.compiler.analysis.reductions import Combiner, combiner_of
+from tilewright.compiler.analysis.selections import Selection
+from tilewright.compiler.ir.affine import Expr
+from tilewright.compiler.ir.core import Value
+from tilewright.compiler.ir.ops import Structured
+from tilewright.compiler.ir.scalar_ops import SCALAR_OPS
+from tilewright.compiler.ir.types import I1, I32
+
+At = dict[int, Expr]  # the index of each loop that has one so far
+
+
+class Reduction:
+    """Sweeps the kept loops, and stores or holds what `fold` makes of each block of them."""
+
+    def __init__(self, storage: Storage, op: Structured) -> None:
+        self.storage, self.op = storage, op
+        self.tensors, self.sweeps, self.memory = storage.tensors, storage.sweeps, storage.memory
+        self.blocks, self.indices = self.tensors.blocks, self.tensors.indices
+        self.extents = storage.sizes.extents(op)
+        self.kept = [loop for loop in range(op.num_loops) if all(loop in m.positions for m in op.result_maps)]
+        self.reduced = [loop for loop in range(op.num_loops) if loop not in self.kept]
+        self.lanes: list[Lanes] = []
+        self.places: dict[int, Place] = {}
+
+    def block_sizes(self) -> list[int]:
+        return self.sweeps.block_sizes(self.extents, keep=self.kept)
+
+    def fold(self, at: At) -> dict[int, Block]:
+        """The final block of each result that `fold` does not itself store."""
+        raise NotImplementedError
+
+    def stored_by_fold(self) -> Sequence[int]:
+        return ()
+
+    def prepare(self) -> None:
+        """Runs once the results that need memory have it."""
+
+    def emit(self) -> None:
+        op, storage = self.op, self.storage
+        self.lanes = self.sweeps.lanes(self.extents, self.block_sizes())
+        is_whole = all(self.lanes[loop].is_whole for loop in self.kept)
+        for i, result in enumerate(op.results):
+            if not is_whole or result in storage.in_memory or i in self.stored_by_fold():
+                self.places[i] = self.place_for(i)
+        is_read_back = any(place != storage.final_place(op.results[i]) for i, place in self.places.items())
+        if is_read_back and op.parent is not storage.dispatch:
+            self.memory.barrier()  # an earlier trip may still be reading
+        self.prepare()
+        self.sweeps.each([self.lanes[loop] for loop in self.kept], self._finish)
+        self.tensors.held.update({op.results[i]: place for i, place in self.places.items()})
+        if is_read_back:
+            self.memory.barrier()
+
+    def place_for(self, result: int) -> Place:
+        return self.storage.place(self.op.results[result])
+
+    def _finish(self, indices: list[Expr]) -> None:
+        at = dict(zip(self.kept, indices, strict=True))
+        for i, block in self.fold(at).items():
+            result = self.op.results[i]
+            self.blocks.code.name(block.text, hint_for(result, self.hint(i)), position_of(self.op))
+            if i in self.places:
+                self.memory.store(self.places[i], self.result_indices(i, at), block, EVERYWHERE)
+            else:
+                loops = self.op.result_maps[i].positions
+                self.storage.hold(result, block, [self.lanes[loop] for loop in loops if loop is not None])
+
+    def hint(self, result: int) -> str:
+        combiner = combiner_of(self.op, result)
+        kind = combiner.name.removeprefix("arith.")[:3] if combiner else ""
+        return {"add": "total", "max": "largest", "min": "smallest", "mul": "product"}.get(kind, "reduced")
+
+    def result_indices(self, result: int, at: At) -> tuple[Expr, ...]:
+        return self.op.result_maps[result](*(at.get(loop, 0) for loop in range(self.op.num_loops)))
+
+    def init(self, result: int, at: At) -> Block:
+        return self.blocks.widen(
+            self.tensors.read(self.op.inits[result], self.result_indices(result, at), EVERYWHERE)
+        )
+
+    def axes(self, loops: Sequence[int]) -> Axes:
+        return union(axes_in([self.lanes[loop] for loop in loops]))
+
+    def frame(self, at: At) -> BodyFrame:
+        return BodyFrame(
+            self.tensors.frame, self.op, [at[loop] for loop in range(self.op.num_loops)], EVERYWHERE
+        )
+
+    def step_at(self, at: At, indices: Sequence[Expr]) -> tuple[At, Mask]:
+        """All the loops' indices at one block of the reduced ones, and the lanes of it that are in range."""
+        mask = inside(indices, [self.extents[loop] for loop in self.reduced])
+        return at | dict(zip(self.reduced, indices, strict=True)), mask
+
+    def over_reduced(self, state: State, step: Step) -> State:
+        return self.sweeps.fold([self.lanes[loop] for loop in self.reduced], state, step)
+
+    @property
+    def is_looped(self) -> bool:
+        return not all(self.lanes[loop].is_whole for loop in self.reduced)
+
+    def masked(self, block: Block, mask: Mask, identity: Block) -> Block:
+        if identity.constant == 0 and mask <= block.zero_outside:
+            return block
+        return self.blocks.select(self.indices.condition(mask), block, identity)
+
+
+class Combining(Reduction):
+    """Each lane combines its own terms, and the lanes are combined once, at the end."""
+
+    def __init__(self, storage: Storage, op: Structured, combiners: list[Combiner]) -> None:
+        super().__init__(storage, op)
+        self.combiners = combiners
+
+    def fold(self, at: At) -> dict[int, Block]:
+        blocks = self.blocks
+        inits = [self.init(i, at) for i in range(len(self.combiners))]
+        identities = [
+            init if init.constant == c.identity else blocks.constant(c.identity, c.type)
+            for c, init in zip(self.combiners, inits, strict=True)
+        ]
+
+        def step(indices: list[Expr], state: State) -> State:
+            here, mask = self.step_at(at, indices)
+            terms = self.frame(here).evaluate([combiner.term for combiner in self.combiners])
+            terms = [self.masked(blocks.widen(t), mask, e) for t, e in zip(terms, identities, strict=True)]
+            if not state:
+                return terms
+            return [
+                blocks.combine(c.name, *pair) for c, *pair in zip(self.combiners, state, terms, strict=True)
+            ]
+
+        every_axis = self.axes(range(self.op.num_loops))
+        start = [blocks.broadcast(identity, every_axis) for identity in identities if self.is_looped]
+        partials = self.over_reduced(start, step)
+        return {
+            i: self._join(
+                combiner, inits[i], blocks.reduce(combiner.name, partials[i], self.axes(self.reduced))
+            )
+            for i, combiner in enumerate(self.combiners)
+        }
+
+    def _join(self, combiner: Combiner, init: Block, reduced: Block) -> Block:
+        if combiner.negated:
+            return self.blocks.apply(
+                "{0} ^ {1}" if init.type is I1 else "{0} - {1}", init.type, init, reduced
+            )
+        if str(init.constant) == str(self.blocks.constant(combiner.identity, combiner.type).constant):
+            return reduced
+        return self.blocks.combine(combiner.name, reduced, init)
+
+
+class Scanning(Reduction):
+    """A running combination: a block is scanned at once, and its total is carried to the next."""
+
+    def __init__(self, storage: Storage, op: Structured, total: int, steps: int) -> None:
+        super().__init__(storage, op)
+        self.total, self.steps = total, steps
+
+    def stored_by_fold(self) -> Sequence[int]:
+        return [self.steps] if self.is_looped else []
+
+    def fold(self, at: At) -> dict[int, Block]:
+        blocks, combiner = self.blocks, combiner_of(self.op, self.total)
+        assert combiner is not None
+        name, along, found = combiner.name, self.axes(self.reduced), {}
+
+        def step(indices: list[Expr], state: State) -> State:
+            here, mask = self.step_at(at, indices)
+            (term,) = self.frame(here).evaluate([combiner.term])
+            term = self.masked(blocks.widen(term), mask, blocks.constant(combiner.identity, combiner.type))
+            running = term = blocks.broadcast(term, union(term.axes, along))
+            if along:
+                text = scalars.scan(name, term.type, term.text, term.axes.index(along[0]))
+                running = blocks.define(text, term.axes, term.type, "running")
+            running = blocks.combine(name, state[0], running)
+            if self.steps in self.places:
+                self.memory.store(
+                    self.places[self.steps], self.result_indices(self.steps, here), running, mask
+                )
+            else:
+                found[self.steps] = running
+            return [blocks.combine(name, state[0], blocks.reduce(name, term, along))]
+
+        (found[self.total],) = self.over_reduced(
+            [blocks.broadcast(self.init(self.total, at), self.axes(self.kept))], step
+        )
+        return found
+
+
+class Selecting(Reduction):
+    """Argmax and argmin, with the ties and NaNs that running in order would give."""
+
+    def __init__(self, storage: Storage, op: Structured, selection: Selection) -> None:
+        super().__init__(storage, op)
+        self.selection = selection
+
+    def fold(self, at: At) -> dict[int, Block]:
+        kept = self.axes(self.kept)
+        start = [self.blocks.broadcast(self.init(i, at), kept) for i in range(len(self.op.results))]
+        return dict(
+            enumerate(self.over_reduced(start, lambda indices, state: self._step(at, indices, state)))
+        )
+
+    def _step(self, at: At, indices: list[Expr], state: State) -> State:
+        blocks, selection, along = self.blocks, self.selection, self.axes(self.reduced)
+        here, mask = self.step_at(at, indices)
+        payloads = [blocks.widen(block) for block in self.frame(here).evaluate(selection.payloads)]
+        term, best = payloads[selection.best], state[selection.best]
+        identity = SCALAR_OPS[selection.extremum].identity
+        assert identity is not None
+        worst = blocks.constant(identity(term.type), term.type)
+        lane = self.indices.value(self.lanes[self.reduced[0]].index, I32)
+        in_range = self.indices.condition(mask)
+        top = blocks.reduce(selection.extremum, blocks.select(in_range, term, worst), along)
+        counts = self._counting(term, lane, in_range)
+        champion = blocks.reduce(selection.extremum, blocks.select(counts, term, worst), along)
+        ties = blocks.both(counts, blocks.apply("{0} == {1}", I1, term, champion))
+        winner, nobody = self._end(ties, lane, last=selection.last_wins)
+        relation = (">" if "max" in selection.extremum else "<") + "=" * selection.last_wins
+        wins = blocks.apply(
+            f"({{0}} != {nobody}) & ({{1}} {relation} {{2}})", I1, winner, champion, best, hint="wins"
+        )
+        is_winner = blocks.apply("{0} == {1}", I1, lane, winner)
+        updated = []
+        for i, (payload, old) in enumerate(zip(payloads, state, strict=True)):
+            if i == selection.best and selection.stops_at_nan:
+                updated.append(blocks.combine(selection.extremum, old, top))
+                continue
+            alone = blocks.select(is_winner, payload, blocks.constant(0, payload.type))
+            new = champion if i == selection.best else blocks.reduce("arith.addi", alone, along)
+            updated.append(blocks.select(wins, new, old))
+        return updated
+
+    def _counting(self, term: Block, lane: Block, in_range: Block | None) -> Block | None:
+        """The lanes whose term may win."""
+        if not term.type.is_float:
+            return in_range
+        if not self.selection.stops_at_nan:
+            return self.blocks.both(in_range, self.blocks.apply("{0} == {0}", I1, term))
+        nans = self.blocks.both(in_range, self.blocks.apply("{0} != {0}", I1, term))
+        first_nan, _ = self._end(nans, lane, last=False)
+        return self.blocks.both(in_range, self.blocks.apply("{0} < {1}", I1, lane, first_nan))
+
+    def _end(self, lanes: Block | None, lane: Block, last: bool) -> tuple[Block, int]:
+        """The first or last of `lanes`, and the value that stands for there being none."""
+        nobody = -1 if last else self.lanes[self.reduced[0]].size
+        candidates = self.blocks.select(lanes, lane, self.blocks.constant(nobody, I32))
+        return self.blocks.reduce(
+            "arith.maxsi" if last else "arith.minsi", candidates, self.axes(self.reduced)
+        ), nobody
+
+
+class InOrder(Reduction):
+    """Any body and any maps: the reduced loops run one iteration at a time."""
+
+    def block_sizes(self) -> list[int]:
+        kept = dict(
+            zip(self.kept, self.sweeps.block_sizes([self.extents[loop] for loop in self.kept]), strict=True)
+        )
+        return [kept.get(loop, 1) for loop in range(self.op.num_loops)]
+
+    def stored_by_fold(self) -> Sequence[int]:
+        return [i for i, map in enumerate(self.op.result_maps) if len(map.results) != len(self.kept)]
+
+    def place_for(self, result: int) -> Place:
+        return self.storage.place(self.op.results[result], is_updated=self._is_revisited(result))
+
+    def _is_revisited(self, result: int) -> bool:
+        return result in self.stored_by_fold() and not self.op.result_maps[result].is_permutation
+
+    def prepare(self) -> None:
+        if writes := [(self.places[i], self.op.inits[i]) for i in self.places if self._is_revisited(i)]:
+            self.storage.write(writes)
+            self.memory.barrier()
+
+    def fold(self, at: At) -> dict[int, Block]:
+        op, stored = self.op, self.stored_by_fold()
+        carried = [i for i in range(len(op.results)) if i not in stored]
+        revisited = [i for i in stored if self._is_revisited(i)]
+
+        def step(indices: list[Expr], state: State) -> State:
+            here, mask = self.step_at(at, indices)
+            frame = self.frame(here)
+            accumulators: dict[Value, Block] = {
+                op.accumulators[i]: s for i, s in zip(carried, state, strict=True)
+            }
+            for i in revisited:
+                accumulators[op.accumulators[i]] = self.memory.load(
+                    self.places[i], self.result_indices(i, here), mask
+                )
+            frame.values.update(accumulators)
+            values = frame.evaluate(op.yielded)
+            everywhere = inside(
+                [here[loop] for loop in self.kept], [self.extents[loop] for loop in self.kept]
+            )
+            for i in stored:
+                if i in revisited:
+                    self.memory.barrier()
+                self.memory.store(self.places[i], self.result_indices(i, here), values[i], mask | everywhere)
+            if revisited:
+                self.memory.barrier()
+            condition = self.indices.condition(mask)
+            return [
+                self.blocks.select(condition, values[i], old) for i, old in zip(carried, state, strict=True)
+            ]
+
+        start = [self.blocks.broadcast(self.init(i, at), self.axes(self.kept)) for i in carried]
+        return dict(zip(carried, self.over_reduced(start, step), strict=True))

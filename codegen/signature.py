@@ -1,0 +1,75 @@
+"""What a kernel takes from the host: buffers, scratch and scalars, each added when first needed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tilewright.codegen.blocks import Block, Blocks, dtype_of
+from tilewright.codegen.indices import fits_32_bits
+from tilewright.codegen.memory import Buffer, row_major
+from tilewright.codegen.names import hint_for
+from tilewright.compiler.analysis.sizes import Shape, Sizes
+from tilewright.compiler.ir.affine import Var
+from tilewright.compiler.ir.builder import Origin
+from tilewright.compiler.ir.core import Value
+from tilewright.compiler.ir.types import I32, I64, ScalarType
+
+
+@dataclass(frozen=True, eq=False)
+class Scratch:
+    """Memory that lives as long as one launch."""
+
+    name: str
+    shape: Shape
+    element: ScalarType
+
+
+Argument = Value | Var | Scratch
+
+
+@dataclass(frozen=True)
+class Parameter:
+    token: str
+    argument: Argument
+    type: ScalarType | None  # None for a pointer
+
+
+class Signature:
+    def __init__(self, blocks: Blocks, sizes: Sizes, strides: Callable[[Value], Shape | None]) -> None:
+        """`strides` gives those of a buffer that is not contiguous."""
+        self.blocks, self.sizes, self.strides = blocks, sizes, strides
+        self._parameters: dict[Argument, Parameter] = {}
+
+    def buffer(self, tensor: Value, is_written: bool = False) -> Buffer:
+        name, shape = hint_for(tensor, "out" if is_written else "tmp"), self.sizes.shape(tensor)
+        pointer = self._token(tensor, f"{name}_ptr", None)
+        return Buffer(
+            name, pointer, tensor.element, shape, self.strides(tensor) or row_major(shape), is_written
+        )
+
+    def scratch(self, scratch: Scratch) -> Buffer:
+        pointer = self._token(scratch, f"{scratch.name}_ptr", None)
+        return Buffer(scratch.name, pointer, scratch.element, scratch.shape, row_major(scratch.shape), True)
+
+    def integer(self, unknown: Var) -> Block:
+        divisor = unknown.source.divisor if isinstance(unknown.source, Origin) else 1
+        name = unknown.name if divisor == 1 else f"{unknown.name}_by{divisor}"
+        if fits_32_bits(unknown.expr):
+            return Block(self._token(unknown, name, I32), (), I32)
+        # Triton's interpreter ignores annotations, here and for floats.
+        return self.blocks.define(f"tl.cast({self._token(unknown, name, I64)}, tl.int64)", (), I64, name)
+
+    def real(self, value: Value) -> Block:
+        name, type = hint_for(value, "scalar"), value.element.widened
+        return self.blocks.define(
+            f"tl.full([], {self._token(value, name, type)}, {dtype_of(type)})", (), type, name
+        )
+
+    def parameters(self, used: set[str]) -> list[Parameter]:
+        return [parameter for parameter in self._parameters.values() if parameter.token in used]
+
+    def _token(self, argument: Argument, hint: str, type: ScalarType | None) -> str:
+        if argument not in self._parameters:
+            self._parameters[argument] = Parameter(self.blocks.code.variable(hint, depth=0), argument, type)
+        return self._parameters[argument].token

@@ -1,0 +1,110 @@
+"""Where the tensors that are not lazy live: in registers, in their part of a result, or in scratch."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+
+from tilewright.codegen.blocks import Block, union
+from tilewright.codegen.indices import EVERYWHERE
+from tilewright.codegen.memory import Place, Region, Window
+from tilewright.codegen.names import hint_for
+from tilewright.codegen.signature import Scratch
+from tilewright.codegen.sweeps import Lanes, Sweeps, axes_in
+from tilewright.codegen.tensors import Registers, Tensors, region_of
+from tilewright.compiler.analysis.footprint import bounds_outside
+from tilewright.compiler.analysis.sizes import Shape, origin_of
+from tilewright.compiler.ir.affine import ONE, ZERO, Expr, product
+from tilewright.compiler.ir.core import Value
+from tilewright.compiler.ir.ops import Slice
+
+Write = tuple[Place, Value]
+
+
+class Storage:
+    def __init__(self, tensors: Tensors, sweeps: Sweeps, program: Expr, in_memory: Collection[Value]) -> None:
+        self.tensors, self.sweeps, self.memory = tensors, sweeps, tensors.memory
+        self.sizes, self.blocks = tensors.sizes, tensors.blocks
+        self.dispatch, self.signature = tensors.environment.dispatch, tensors.environment.signature
+        self.program, self.in_memory = program, in_memory
+
+    def hold(self, tensor: Value, block: Block, lanes: Sequence[Lanes], key: Value | None = None) -> None:
+        """Keep `tensor` in registers. Should that not do, `key` is what gets moved to memory."""
+        self.sweeps.held.update(dimension.extent for dimension in lanes)
+        self.tensors.held[tensor] = Registers(key or tensor, block, tuple(d.axis for d in lanes))
+
+    def gather(self, tensor: Value, lanes: Sequence[Lanes]) -> Block:
+        """All of `tensor`, with every axis."""
+        block = self.tensors.read(tensor, [dimension.index for dimension in lanes], EVERYWHERE)
+        return self.blocks.broadcast(self.blocks.widen(block), union(axes_in(lanes)))
+
+    def destination(self, write: Slice) -> Window:
+        result = self.dispatch.results[self.dispatch.carried.index(write.whole)]
+        return Window(self.signature.buffer(result, is_written=True), region_of(write, self.sizes))
+
+    def final_place(self, tensor: Value) -> Window | None:
+        """The part of a result that `tensor` goes to, if that is its only use and it can be built there."""
+        write = tensor.users[0] if len(tensor.uses) == 1 else None
+        if not isinstance(write, Slice) or write.parent is not self.dispatch.body.terminator:
+            return None
+        region = region_of(write, self.sizes)
+        exprs = [*region.offsets, *region.sizes, *region.strides]
+        inner = {
+            v for e in exprs for leaf in e.leaves() if self.dispatch.contains(v := origin_of(leaf).value)
+        }
+        placing = {origin_of(leaf).value for offset in region.offsets for leaf in offset.leaves()}
+        grid = zip(self.dispatch.induction_vars, self.sizes.trip_counts(self.dispatch), strict=True)
+        is_private = all(variable in placing or trips == ONE for variable, trips in grid)
+        is_known = inner <= set(self.dispatch.induction_vars)
+        return self.destination(write) if is_private and is_known else None
+
+    def place(self, tensor: Value, is_updated: bool = False) -> Place:
+        """Memory for `tensor`. One that `is_updated` is not rounded to a narrow type at each step."""
+        would_round = is_updated and tensor.element is not tensor.element.widened
+        return (None if would_round else self.final_place(tensor)) or self.scratch(tensor)
+
+    def scratch(self, tensor: Value) -> Place:
+        shape = self.sizes.shape(tensor)
+        room = bounds_outside(shape, self.dispatch)
+        assert room is not None, f"{tensor} has no bound"
+        programs = product(self.sizes.trip_counts(self.dispatch))
+        scratch = Scratch(f"{hint_for(tensor, 'tile')}_scratch", (programs, *room), tensor.element.widened)
+        rank = len(shape)
+        own = Region(
+            (self.program, *[ZERO] * rank), (ONE, *shape), (ONE,) * (rank + 1), tuple(range(1, rank + 1))
+        )
+        return Window(self.signature.scratch(scratch), own)
+
+    def write(self, writes: Sequence[Write]) -> None:
+        """Copy tensors to memory, those of one shape in one sweep, so that they share their loads."""
+        by_shape: dict[Shape, list[Write]] = {}
+        for place, tensor in writes:
+            if self.tensors.held.get(tensor) != place and not is_undefined(tensor):
+                by_shape.setdefault(place.shape, []).append((place, tensor))
+        for shape, alike in by_shape.items():
+
+            def copy(indices: list[Expr], alike: list[Write] = alike) -> None:
+                for place, tensor in alike:
+                    self.memory.store(
+                        place, indices, self.tensors.read(tensor, indices, EVERYWHERE), EVERYWHERE
+                    )
+
+            self.sweeps.each(self.sweeps.cover(shape), copy)
+
+    def snapshot(self, tensor: Value) -> Value:
+        """A stand-in for a tensor that is computed now, before what it reads is overwritten."""
+        copy = Value(tensor.type, tensor.owner, tensor.position, tensor.name)
+        shape = self.sizes.shape(tensor)
+        if self.sweeps.fits(shape) and tensor not in self.in_memory:
+            lanes = self.sweeps.cover(shape)
+            self.hold(copy, self.gather(tensor, lanes), lanes, key=tensor)
+        else:
+            place = self.scratch(tensor)
+            self.write([(place, tensor)])
+            self.tensors.held[copy] = place
+        return copy
+
+
+def is_undefined(tensor: Value) -> bool:
+    while view := tensor.defined_by("tensor.extract_slice", "tensor.cast"):
+        tensor = view.operands[0]
+    return tensor.defined_by("tensor.empty") is not None

@@ -1,0 +1,125 @@
+"""Covers an iteration space with blocks: in one piece if it fits in registers, and otherwise in loops."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+
+from tilewright.codegen.blocks import Axis, Block
+from tilewright.codegen.indices import Indices, fits_32_bits
+from tilewright.compiler.analysis.footprint import UNBOUNDED, padded
+from tilewright.compiler.ir.affine import ONE, ZERO, Expr, Var
+from tilewright.compiler.ir.types import I32, I64
+from tilewright.compiler.schedule.schedule import Schedule
+
+State = list[Block]
+Step = Callable[[list[Expr], State], State]
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """How one loop of an iteration space is covered."""
+
+    extent: Expr
+    axis: Axis | None  # None takes one iteration at a time
+
+    @property
+    def size(self) -> int:
+        return self.axis.size if self.axis else 1
+
+    @property
+    def is_whole(self) -> bool:
+        return self.size >= padded(self.extent)
+
+    @property
+    def index(self) -> Expr:
+        """Within the block."""
+        return self.axis.expr if self.axis else ZERO
+
+
+def axes_in(lanes: Sequence[Lanes]) -> list[Axis]:
+    return [dimension.axis for dimension in lanes if dimension.axis]
+
+
+class Sweeps:
+    def __init__(self, indices: Indices, schedule: Schedule) -> None:
+        self.indices, self.blocks, self.code = indices, indices.blocks, indices.blocks.code
+        self.schedule = schedule
+        self.held: set[Expr] = set()  # the sizes of tiles in registers, which are best not cut
+        self._axes: dict[tuple[Expr, int, int], Axis] = {}
+
+    def fits(self, extents: Sequence[Expr]) -> bool:
+        return math.prod(map(padded, extents)) <= self.schedule.resident
+
+    def block_sizes(
+        self, extents: Sequence[Expr], keep: Collection[int] = (), budget: int | None = None
+    ) -> list[int]:
+        """Halve the largest size until the block fits, sparing those in `keep` while they leave room."""
+        sizes = [padded(extent) for extent in extents]
+        if budget is None and self.fits(extents):
+            return sizes
+        budget = budget or self.schedule.chunk
+        spared = [d for d, extent in enumerate(extents) if d in keep or extent in self.held]
+        spared = [d for d in spared if sizes[d] < UNBOUNDED]
+        if math.prod(sizes[d] for d in spared) > self.schedule.resident:
+            spared = []
+        others = [d for d in range(len(sizes)) if d not in spared]
+        while math.prod(sizes) > budget and any(sizes[d] > 1 for d in others):
+            # The last dimension is the likeliest to be contiguous.
+            sizes[
+                max(others, key=lambda d: (sizes[d] > 1, sizes[d] / (8 if d == len(sizes) - 1 else 1)))
+            ] //= 2
+        return sizes
+
+    def lanes(self, extents: Sequence[Expr], sizes: Sequence[int]) -> list[Lanes]:
+        """Equal extents get equal axes in every sweep, so that their loads and arithmetic are shared."""
+        seen: Counter[tuple[Expr, int]] = Counter()
+        found = []
+        for extent, size in zip(extents, sizes, strict=True):
+            seen[extent, size] += 1
+            key = (extent, size, seen[extent, size])
+            if size > 1 and key not in self._axes:
+                self._axes[key] = Axis(size)
+            found.append(Lanes(extent, self._axes.get(key)))
+        return found
+
+    def cover(self, extents: Sequence[Expr]) -> list[Lanes]:
+        return self.lanes(extents, self.block_sizes(extents))
+
+    def fold(self, lanes: Sequence[Lanes], state: State, step: Step) -> State:
+        """Run `step` on the indices of each block in order. It must keep the axes that `state` has."""
+        if all(dimension.is_whole for dimension in lanes):
+            return step([dimension.index for dimension in lanes], state)
+        variables = self.blocks.variables(state)
+
+        def nest(indices: list[Expr]) -> None:
+            if len(indices) == len(lanes):
+                self.blocks.update(variables, step(indices, variables))
+            elif (dimension := lanes[len(indices)]).is_whole:
+                nest([*indices, dimension.index])
+            else:
+                extent, size = dimension.extent, dimension.size
+                start = Var("start", [0], [extent - 1, (extent - 1) // size * size])
+                with self.code.nested(*self.loop(start, ZERO, extent, ONE * size, variables)):
+                    nest([*indices, start.expr + dimension.index])
+
+        nest([])
+        return variables
+
+    def each(self, lanes: Sequence[Lanes], visit: Callable[[list[Expr]], None]) -> None:
+        def step(indices: list[Expr], _: State) -> State:
+            visit(indices)
+            return []
+
+        self.fold(lanes, [], step)
+
+    def loop(self, counter: Var, lower: Expr, upper: Expr, step: Expr, state: State) -> tuple[str, list[str]]:
+        """The arguments of `Code.nested` for a loop that binds `counter`."""
+        type = I32 if all(map(fits_32_bits, (lower, upper + step))) else I64
+        bounds = [self.indices.operand(bound, type).text for bound in (lower, upper, step)]
+        token = self.code.variable(counter.name)
+        self.indices.bind(counter, Block(token, (), type))
+        shown = bounds[:2] if step == ONE else bounds
+        return f"for {token} in range({', '.join(shown)}):", [token, *(variable.text for variable in state)]

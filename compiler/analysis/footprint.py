@@ -1,0 +1,70 @@
+"""How much room tiles take: in registers, where sizes are padded to powers of two, and in memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+
+from tilewright.compiler.analysis.bounds import symbolic_upper_bound, upper_bound
+from tilewright.compiler.analysis.sizes import Shape, Sizes, origin_of
+from tilewright.compiler.ir.affine import Expr, maximum
+from tilewright.compiler.ir.core import Op, Value
+from tilewright.compiler.ir.ops import Structured
+from tilewright.compiler.ir.types import F64
+
+UNBOUNDED = 1 << 40
+_TYPICAL_SIZE = 4096
+
+
+def power_of_two(number: int) -> int:
+    """The least that is no smaller."""
+    return 1 << max(0, number - 1).bit_length()
+
+
+def padded(size: Expr) -> int:
+    bound = upper_bound(size)
+    return UNBOUNDED if bound is None else min(UNBOUNDED, power_of_two(bound))
+
+
+def estimate(size: Expr) -> int:
+    """A number to weigh choices by."""
+    bound = upper_bound(size)
+    return _TYPICAL_SIZE if bound is None else max(1, bound)
+
+
+def estimated_bytes(tensor: Value, sizes: Sizes) -> int:
+    return math.prod(map(estimate, sizes.shape(tensor))) * tensor.element.bytes
+
+
+def bounds_outside(shape: Shape, loop: Op) -> Shape | None:
+    """Sizes known before `loop` that no iteration's `shape` exceeds."""
+    bounds = [symbolic_upper_bound(size, lambda v: not loop.contains(origin_of(v).value)) for size in shape]
+    return None if None in bounds else tuple(maximum(0, bound) for bound in bounds if bound is not None)
+
+
+def live_bytes(ops: Iterable[Op], sizes: Sizes) -> int:
+    """For each point of the largest iteration space, the bytes that stay in registers across a reduction."""
+    steps = [op for op in ops if isinstance(op, Structured) and op.name != "linalg.fill"]
+
+    def points(extents: Sequence[Expr]) -> int:
+        return math.prod(map(estimate, extents))
+
+    largest = max((points(sizes.extents(op)) for op in steps), default=1)
+    spans: dict[Value, tuple[int, int]] = {}
+    widest = 4
+    for position, op in enumerate(steps):
+        if points(sizes.extents(op)) == largest:
+            widest = max([widest, *(8 for inner in op.body for r in inner.results if r.type is F64)])
+            for tensor in [*op.inputs, *op.results]:
+                if tensor.is_tensor and points(sizes.shape(tensor)) == largest:
+                    spans[tensor] = (spans.get(tensor, (position,))[0], position)
+    across = (
+        sum(
+            max(4, tensor.element.bytes)
+            for tensor, (first, last) in spans.items()
+            if first <= position < last
+        )
+        for position, op in enumerate(steps)
+        if op.reduction_loops
+    )
+    return max([widest, *across])

@@ -1,0 +1,106 @@
+"""Decides which tensors of a host block get memory, and copies where two owners would share it."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from tilewright.compiler.analysis.sizes import Sizes
+from tilewright.compiler.ir.builder import Builder
+from tilewright.compiler.ir.core import Block, Op, Value
+from tilewright.compiler.ir.ops import For, Loop, Structured
+from tilewright.compiler.ir.types import ScalarType
+from tilewright.compiler.schedule.placement import CONTROL_FLOW, LAZY, RESHAPES
+
+MAX_LAZY_OPS = 48  # behind one tensor: bounds both recomputation and the generator's recursion
+STORED = "tilewright.stored"  # tags an op whose result must go to memory
+
+
+def empty_like(builder: Builder, tensor: Value, sizes: Sizes, element: ScalarType | None = None) -> Value:
+    """Its sizes do not come from `tensor` itself, which may never be stored."""
+    pairs = zip(tensor.shape, sizes.shape(tensor), strict=True)
+    shape = [builder.value(builder.materialize(size)) if known is None else known for known, size in pairs]
+    return builder.empty(shape, element or tensor.element)
+
+
+def base_of(tensor: Value) -> Value:
+    """The tensor whose memory a reshape shares."""
+    while view := tensor.defined_by(*RESHAPES):
+        tensor = view.operands[0]
+    return tensor
+
+
+def assign_buffers(block: Block, sizes: Sizes, kernel_scalars: set[Op]) -> None:
+    _cut_long_chains(block, sizes)
+    for op in block:
+        if (isinstance(op, Loop) or op.name in CONTROL_FLOW) and op not in kernel_scalars:
+            for region in op.regions:
+                _sink_into(region, block, kernel_scalars)
+    for op in block:
+        if isinstance(op, Loop):
+            first = 3 if isinstance(op, For) else 0
+            for position, init in enumerate(op.inits, first):
+                if init.is_tensor and not _may_be_overwritten(init, block):
+                    op.set_operand(position, _copy(Builder.before(op), init, sizes))
+    terminator, claimed = block.terminator, set()
+    for position, value in enumerate(terminator.operands):
+        if value.is_tensor and not value.defined_by("tensor.empty"):
+            if (base := base_of(value)) in claimed or not _is_owned(base, block):
+                terminator.set_operand(position, _copy(Builder.before(terminator), value, sizes))
+            claimed.add(base)
+
+
+def _is_owned(tensor: Value, block: Block) -> bool:
+    """Whether `tensor` has memory of its own, which `block` made or was handed."""
+    if tensor.block is not block:
+        return False
+    if tensor.op is None:
+        return isinstance(block.parent, For)
+    return tensor.op.name not in (*LAZY, "arith.constant")
+
+
+def _may_be_overwritten(tensor: Value, block: Block) -> bool:
+    uses = [use for use in tensor.uses if use.op.name != "tensor.dim"]
+    return tensor.defined_by("tensor.empty") is not None or (len(uses) == 1 and _is_owned(tensor, block))
+
+
+def _copy(builder: Builder, tensor: Value, sizes: Sizes) -> Value:
+    builder.span = tensor.op.span if tensor.op else builder.span
+    return builder.elementwise([tensor], empty_like(builder, tensor, sizes), lambda _, args: args[:1])
+
+
+def _cut_long_chains(block: Block, sizes: Sizes) -> None:
+    depths: dict[Value, int] = {}
+    for op in block:
+        if op.name in LAZY:
+            depths[op.result] = 1 + max((depths.get(operand, 0) for operand in op.operands), default=0)
+            if depths[op.result] > MAX_LAZY_OPS:
+                uses = set(op.result.uses)
+                copy = _copy(Builder.after(op), op.result, sizes)
+                assert isinstance(copy.op, Structured)
+                copy.op.tags[STORED] = True
+                op.result.replace_uses(copy, uses.__contains__)
+
+
+def _sink_into(region: Block, block: Block, kernel_scalars: set[Op]) -> None:
+    """Give `region` its own copies of the lazy ops and kernel scalars of `block` that it uses."""
+    sunk: set[Op] = set()
+    pending = [value for op in region for value in op.all_operands()]
+    while pending:
+        op = pending.pop().op
+        if op and op not in sunk and op.block is block and (op.name in LAZY or op in kernel_scalars):
+            sunk.add(op)
+            pending += op.all_operands()
+    builder, mapping = Builder(region, region.first), dict[Value, Value]()
+    users = [inner for op in region for inner in op.walk()]
+    for op in in_order(sunk):
+        twin = builder.insert(op.clone(mapping))
+        if op in kernel_scalars:
+            kernel_scalars.add(twin)
+    for user in users:
+        if not mapping.keys().isdisjoint(user.operands):
+            user.set_operands(mapping.get(operand, operand) for operand in user.operands)
+
+
+def in_order(ops: Collection[Op]) -> list[Op]:
+    """Ops of one block, as they stand in it."""
+    return sorted(ops, key=Op.order)

@@ -1,0 +1,175 @@
+"""The ops of a block that run once, as nodes, and what each reads through the ops that it recomputes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from tilewright.compiler.analysis.contractions import MIN_DOT_SIZE, Contraction, contraction_of
+from tilewright.compiler.analysis.footprint import estimate, estimated_bytes, padded
+from tilewright.compiler.analysis.reductions import combiners_of
+from tilewright.compiler.analysis.sizes import Shape, Sizes
+from tilewright.compiler.ir.affine import ONE, ZERO
+from tilewright.compiler.ir.core import Block, Op, Value
+from tilewright.compiler.ir.ops import Slice, Structured
+from tilewright.compiler.ir.scalar_ops import SCALAR_OPS
+from tilewright.compiler.schedule.buffers import MAX_LAZY_OPS, STORED, base_of
+from tilewright.compiler.schedule.placement import LAZY
+
+Loops = tuple[int | None, ...]
+"""For each dimension of a tensor, the loop of a node that indexes it, or None if it is indexed otherwise."""
+
+MERGE = "tilewright.merge"  # tags the op that merges a split reduction, which is not split again
+_CHEAP_PROLOGUE = 6  # instructions that a contraction may repeat for each tile
+_DOT_POINTS_PER_BYTE = 50
+
+
+@dataclass(eq=False)
+class Node:
+    op: Structured
+    extents: Shape
+    inlined: set[Op] = field(default_factory=set)
+    reads: dict[tuple[Value, Loops], None] = field(default_factory=dict)
+    needs: dict[Op, None] = field(default_factory=dict)  # the ops of the block that must come before
+
+    @cached_property
+    def contraction(self) -> Contraction | None:
+        """Set if the op is large enough on both sides to be a dot."""
+        found = contraction_of(self.op)
+        sides = (found.rows, found.columns) if found else ()
+        is_wide = all(
+            math.prod(padded(self.extents[loop]) for loop in side) >= MIN_DOT_SIZE for side in sides
+        )
+        return found if is_wide else None
+
+    @cached_property
+    def points(self) -> int:
+        return math.prod(map(estimate, self.extents))
+
+    @cached_property
+    def work(self) -> int:
+        """Its time, as the bytes that could be moved meanwhile."""
+        if not self.contraction:
+            return 4 * self.points
+        reduced = math.prod(estimate(self.extents[loop]) for loop in self.op.reduction_loops)
+        return self.points // _DOT_POINTS_PER_BYTE + 4 * self.points // reduced
+
+    @cached_property
+    def tileable_loops(self) -> list[int]:
+        """Reduction loops are among them if the op can leave partial results."""
+        op = self.op
+        if not all(map.is_projected_permutation for map in op.result_maps):
+            return []
+        may_split = (
+            len(op.results) == 1 and not self.contraction and MERGE not in op.tags and combiners_of(op)
+        )
+        return [
+            loop
+            for loop in range(op.num_loops)
+            if may_split or all(loop in m.positions for m in op.result_maps)
+        ]
+
+    def reduces(self, loop: int) -> bool:
+        return loop not in self.op.result_maps[0].positions
+
+
+class Graph:
+    def __init__(self, block: Block, sizes: Sizes, kernel_scalars: Collection[Op]) -> None:
+        self.block, self.sizes = block, sizes
+        self.nodes: dict[Op, Node] = {}
+        self._weights: dict[Op, int] = {}  # of each op that is recomputed: the ops that this takes
+        self.in_memory = {
+            base_of(value)
+            for op in block
+            if not isinstance(op, Structured)
+            and op.name not in (*LAZY, "tensor.dim")
+            and op not in kernel_scalars
+            for value in op.all_operands()
+        }
+        for op in block:
+            if op.name in LAZY or op in kernel_scalars or isinstance(op, Structured):
+                weight = 1 + sum(self._weights.get(value.op, 0) for value in op.all_operands() if value.op)
+                if isinstance(op, Structured) and op.name not in LAZY and not self._is_recomputed(op, weight):
+                    self.nodes[op] = self._trace(op)
+                else:
+                    self._weights[op] = weight
+
+    def is_inlined(self, op: Op) -> bool:
+        return op in self._weights
+
+    def _is_recomputed(self, op: Structured, weight: int) -> bool:
+        """Whether each reader computes its own elements of `op`, so that they are never stored."""
+        if not op.is_elementwise or STORED in op.tags or not self.in_memory.isdisjoint(op.results):
+            return False
+        readers = list(_readers(op))
+        if not readers or weight > MAX_LAZY_OPS:
+            return False
+        read = sum(self._stored_bytes(tensor) for tensor in op.all_operands() if tensor.is_tensor)
+        adds_no_traffic = 4 * read <= 5 * sum(estimated_bytes(result, self.sizes) for result in op.results)
+        if any(isinstance(reader, Structured) and contraction_of(reader) for reader, _ in readers):
+            cost = sum(SCALAR_OPS[inner.name].cost for inner in op.walk() if inner.name in SCALAR_OPS)
+            return adds_no_traffic and cost <= _CHEAP_PROLOGUE
+        return adds_no_traffic or len(readers) == 1 or any(is_broadcast for _, is_broadcast in readers)
+
+    def _stored_bytes(self, tensor: Value) -> int:
+        return 0 if tensor.defined_by("tensor.empty", "linalg.fill") else estimated_bytes(tensor, self.sizes)
+
+    def _trace(self, op: Structured) -> Node:
+        node = Node(op, self.sizes.extents(op))
+        pending = list(self._operands(op, tuple(range(op.num_loops))))
+        seen = set()
+        while pending:
+            value, loops = access = pending.pop()
+            if access in seen:
+                continue
+            seen.add(access)
+            source = value.op
+            if source is not None and source in self._weights:
+                node.inlined.add(source)
+                pending += self._through(source, value, loops)
+                continue
+            if value.is_tensor:
+                node.reads[access] = None
+            if source is not None and source.block is self.block:
+                node.needs[source] = None
+        return node
+
+    def _operands(self, op: Structured, loops: Loops) -> Iterator[tuple[Value, Loops]]:
+        for operand, map in zip(op.operands, op.maps, strict=True):
+            yield operand, tuple(None if position is None else loops[position] for position in map.positions)
+        captured = (
+            value for inner in op.body for value in inner.all_operands() if value.block is not op.body
+        )
+        yield from ((value, (None,) * value.rank) for value in captured)
+
+    def _through(self, op: Op, value: Value, loops: Loops) -> Iterator[tuple[Value, Loops]]:
+        """How reading `value` at `loops` reads the operands of `op`."""
+        if isinstance(op, Structured):
+            by_loop = dict(zip(op.result_maps[value.position].positions, loops, strict=True))
+            yield from self._operands(op, tuple(by_loop.get(loop) for loop in range(op.num_loops)))
+            return
+        operands = op.all_operands()
+        if op.name == "tensor.cast":
+            yield operands.pop(0), loops
+        elif isinstance(op, Slice) and op.name == "tensor.extract_slice":
+            by_dim, shape = dict(zip(op.kept_dims, loops, strict=True)), self.sizes.shape(op.source)
+            ranges = map(self.sizes.each, zip(op.offsets, op.sizes, op.strides, strict=True))
+            whole = [found == (ZERO, size, ONE) for found, size in zip(ranges, shape, strict=True)]
+            yield operands.pop(0), tuple(by_dim.get(d) if whole[d] else None for d in range(len(shape)))
+        yield from ((operand, (None,) * operand.rank) for operand in operands)
+
+
+def _readers(op: Op) -> Iterator[tuple[Op, bool]]:
+    """Each op that computes on a result of `op`, looking through views, and whether it broadcasts it."""
+    pending, seen = list(op.results), set()
+    while pending:
+        for user, position in pending.pop().uses:
+            if isinstance(user, Structured):
+                yield user, len(user.maps[position].dims()) < user.num_loops
+            elif user.name not in LAZY:
+                yield user, False
+            elif user not in seen:
+                seen.add(user)
+                pending += user.results

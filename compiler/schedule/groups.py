@@ -1,0 +1,113 @@
+"""A group of nodes that one kernel runs, and what the scheduler asks about it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from tilewright.compiler.analysis.footprint import estimate, live_bytes, padded, power_of_two
+from tilewright.compiler.analysis.sizes import Sizes
+from tilewright.compiler.ir.affine import Expr
+from tilewright.compiler.ir.core import Op, Value
+from tilewright.compiler.schedule.buffers import in_order
+from tilewright.compiler.schedule.graph import Node
+from tilewright.compiler.schedule.target import Target
+
+_LARGE_SHARE = 4  # a tensor with at least this fraction of a node's points decides how to tile it
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What is fixed while a function is scheduled."""
+
+    sizes: Sizes
+    target: Target
+    unit_strides: dict[Value, int | None]  # of each argument that is not contiguous: its densest dimension
+
+
+@dataclass(frozen=True, eq=False)
+class Dimension:
+    """One loop of each node, such that a tile of any node needs only that tile of the others."""
+
+    loops: dict[Node, int]
+
+    @property
+    def extent(self) -> Expr:
+        node, loop = next(iter(self.loops.items()))
+        return node.extents[loop]
+
+    @cached_property
+    def size(self) -> int:
+        return estimate(self.extent)
+
+    @cached_property
+    def is_reduced(self) -> bool:
+        """If so, tiling it leaves partial results to merge."""
+        return any(node.reduces(loop) for node, loop in self.loops.items())
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    setting: Setting
+    nodes: tuple[Node, ...]
+    dims: tuple[Dimension, ...]
+
+    @staticmethod
+    def of(setting: Setting, node: Node) -> Group:
+        return Group(setting, (node,), tuple(Dimension({node: loop}) for loop in node.tileable_loops))
+
+    @cached_property
+    def ops(self) -> list[Op]:
+        return in_order({op for node in self.nodes for op in (node.op, *node.inlined)})
+
+    @cached_property
+    def work(self) -> int:
+        return max(node.work for node in self.nodes)
+
+    @cached_property
+    def dot(self) -> Node | None:
+        """The largest contraction."""
+        return max(
+            (node for node in self.nodes if node.contraction), key=lambda node: node.work, default=None
+        )
+
+    @cached_property
+    def resident(self) -> int:
+        return resident_elements(self.ops, self.setting)
+
+    @cached_property
+    def contiguous(self) -> list[Dimension]:
+        """The dimensions along which some large tensor is adjacent in memory."""
+        found = set()
+        for node in self.nodes:
+            written = zip(node.op.results, (map.positions for map in node.op.result_maps), strict=True)
+            for tensor, loops in [*node.reads, *written]:
+                points = math.prod(map(estimate, self.setting.sizes.shape(tensor)))
+                densest = self.setting.unit_strides.get(tensor, -1)
+                if loops and densest is not None and points * _LARGE_SHARE >= node.points:
+                    found.add((node, loops[densest]))
+        return [dim for dim in self.dims if not found.isdisjoint(dim.loops.items())]
+
+    def inner(self, grid: Collection[Dimension]) -> int:
+        """The padded size of the largest iteration space at one point of `grid`."""
+        return max(self.span(node, range(node.op.num_loops), grid) for node in self.nodes)
+
+    def span(self, node: Node, loops: Collection[int], grid: Collection[Dimension]) -> int:
+        tiled = {dim.loops[node] for dim in grid}
+        return math.prod(padded(node.extents[loop]) for loop in loops if loop not in tiled)
+
+    def time(self, grid: Sequence[Dimension]) -> float:
+        """As `work`, but slower where `grid` cannot keep every multiprocessor busy."""
+        target = self.setting.target
+        granule = (
+            target.dot_tile // 4 if self.dot else target.line // 4 if set(grid) & set(self.contiguous) else 1
+        )
+        programs = max(1.0, math.prod(dim.size for dim in grid) / granule)
+        return self.work * max(1.0, target.sms / programs)
+
+
+def resident_elements(ops: Sequence[Op], setting: Setting) -> int:
+    """The largest block in which `ops` run without spilling."""
+    return setting.target.resident_bytes // power_of_two(live_bytes(ops, setting.sizes))

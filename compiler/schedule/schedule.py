@@ -1,0 +1,27 @@
+"""What the scheduler hands to the code generator."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tilewright.compiler.ir.ops import Forall
+
+
+@dataclass(frozen=True)
+class Schedule:
+    tiles: tuple[int, ...]  # along each of the group's dimensions, 0 for whole; empty for a forall as written
+    steps: int  # the tiles that one program walks, along a dimension that it reduces
+    resident: int  # the most elements in one block: a larger iteration space is looped over
+    chunk: int  # the elements in a block of such a loop
+    num_warps: int
+    num_stages: int
+    stage_bytes: int  # the shared memory that the operands of one dot may take
+
+
+@dataclass(frozen=True)
+class Dispatch:
+    """One forall, which becomes one kernel."""
+
+    loop: Forall
+    schedule: Schedule
+    ops: list[str]  # what it computes, in the source's terms

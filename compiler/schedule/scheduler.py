@@ -1,0 +1,134 @@
+"""Rewrites a function in normal form until all of its computation is in dispatches."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Collection
+
+from tilewright.compiler.diagnostics import Refusal
+from tilewright.compiler.ir.builder import Builder
+from tilewright.compiler.ir.core import Block, Op, Value
+from tilewright.compiler.ir.ops import Forall, Function, Structured, has_effects
+from tilewright.compiler.schedule.buffers import assign_buffers
+from tilewright.compiler.schedule.flattening import flatten_lone_ops
+from tilewright.compiler.schedule.foralls import detach_shared_outs, serialize_unbounded
+from tilewright.compiler.schedule.forming import form_dispatch
+from tilewright.compiler.schedule.graph import Graph
+from tilewright.compiler.schedule.grouping import Grouping, name_of
+from tilewright.compiler.schedule.groups import Group, Setting
+from tilewright.compiler.schedule.placement import LAZY, host_blocks, is_scalar_op, place_scalars
+from tilewright.compiler.schedule.schedule import Dispatch
+from tilewright.compiler.schedule.tiles import choose_tiling, schedule_for
+
+
+class Scheduler:
+    def __init__(self, function: Function, setting: Setting) -> None:
+        self.function, self.setting, self.sizes = function, setting, setting.sizes
+        self.refusals: list[Refusal] = []
+        self._dispatches: dict[Op, Dispatch] = {}
+        self._kernel_scalars: set[Op] = set()
+
+    def run(self) -> list[Dispatch]:
+        detach_shared_outs(self.function, self.sizes)
+        self.refusals += serialize_unbounded(self.function, self.sizes)
+        _remove_dead(self.function.body)
+        self._kernel_scalars = place_scalars(self.function)
+        for block in host_blocks(self.function.body):
+            flatten_lone_ops(block, self.setting)
+            assign_buffers(block, self.sizes, self._kernel_scalars)
+            _remove_dead(block)
+            while self._form_dispatches(block):
+                pass
+        loops = [op for block in host_blocks(self.function.body) for op in block if isinstance(op, Forall)]
+        return [self._dispatches.get(loop) or self._as_written(loop) for loop in loops]
+
+    def _form_dispatches(self, block: Block) -> bool:
+        """Returns whether there is more to do: merges of partial results are planned with what follows them."""
+        graph = Graph(block, self.sizes, self._kernel_scalars)
+        grouping = Grouping(graph, self.setting)
+        tilings = {group: choose_tiling(group) for group in grouping.groups}
+        split = {group: tiling for group, tiling in tilings.items() if tiling.is_split}
+        stored = _stored_results(graph, tilings)
+        positions = {op: float(position) for position, op in enumerate(block)}
+        formed: set[Op] = set()
+        for group, tiling in (split or tilings).items():
+            names = [name_of(op) for op in group.ops if isinstance(op, Structured) and op.name not in LAZY]
+            loop = form_dispatch(group, tiling, stored)
+            _remove_dead(loop.body)
+            schedule = schedule_for(loop, self.setting, tiling, group.dims)
+            self._dispatches[loop] = Dispatch(loop, schedule, list(dict.fromkeys(names)))
+            positions[loop] = positions[group.ops[-1]]
+            formed.update(group.ops)
+        self.refusals += [r for r in grouping.refusals if not split or r.at in {op.span for op in formed}]
+        self._resolve_dims(block)
+        _erase_unused(block, formed)
+        _sort(block, positions)
+        _remove_dead(block)
+        return bool(split)
+
+    def _resolve_dims(self, block: Block) -> None:
+        """A tensor that is never stored cannot be asked for its size."""
+        for op in [inner for outer in block for inner in outer.walk() if inner.name == "tensor.dim"]:
+            source = op.operands[0].op
+            if isinstance(source, Structured) or (source is not None and source.name in LAZY):
+                builder = Builder.before(op)
+                op.replace([builder.value(builder.materialize(self.sizes.of(op.result)))])
+
+    def _as_written(self, loop: Forall) -> Dispatch:
+        ops = [op for op in loop.walk() if isinstance(op, Structured) and op.name not in LAZY]
+        names = dict.fromkeys(map(name_of, [loop, *ops]))
+        return Dispatch(loop, schedule_for(loop, self.setting, None), list(names))
+
+
+def _stored_results(graph: Graph, groups: Collection[Group]) -> set[Value]:
+    """The results that something outside their group reads. One that nothing reads is there for its asserts."""
+    stored, read = set(graph.in_memory), set()
+    for group in groups:
+        own = {node.op for node in group.nodes}
+        values = {value for node in group.nodes for value, _ in node.reads}
+        stored |= {value for value in values if value.op not in own}
+        read |= values
+    return stored | {
+        op.results[0] for op in graph.nodes if read.isdisjoint(op.results) and stored.isdisjoint(op.results)
+    }
+
+
+def _erase_unused(block: Block, formed: Collection[Op]) -> None:
+    for op in reversed(list(block)):
+        if (op in formed or not has_effects(op)) and not any(result.uses for result in op.results):
+            op.erase()
+
+
+def _remove_dead(block: Block) -> None:
+    for op in reversed(list(block)):
+        if not has_effects(op) and not any(result.uses for result in op.results):
+            op.erase()
+        elif not isinstance(op, Structured):
+            for region in op.regions:
+                _remove_dead(region)
+
+
+def _sort(block: Block, positions: dict[Op, float]) -> None:
+    """Put definitions before uses. Sizes and their checks go as early as they can, ahead of any launch."""
+    *ops, terminator = block
+    waiting = dict.fromkeys(ops, 0)
+    users: dict[Op, list[Op]] = {op: [] for op in ops}
+    for op in ops:
+        for source in {value.op for value in op.all_operands() if value.block is block and value.op}:
+            waiting[op] += 1
+            users[source].append(op)
+
+    def priority(op: Op) -> tuple[bool, float, int, Op]:
+        is_early = op.name == "cf.assert" or (is_scalar_op(op) and op.name != "tensor.extract")
+        return not is_early, positions.get(op, -1.0), numbers[op], op
+
+    numbers = {op: number for number, op in enumerate(ops)}
+    ready = sorted(priority(op) for op in ops if not waiting[op])
+    while ready:
+        op = heapq.heappop(ready)[-1]
+        op.move_before(terminator)
+        for user in users[op]:
+            waiting[user] -= 1
+            if not waiting[user]:
+                heapq.heappush(ready, priority(user))
+    assert not any(waiting.values()), "the dispatches depend on each other in a cycle"
