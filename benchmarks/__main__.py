@@ -69,7 +69,7 @@ def model(workload: Workload, target: str | None) -> Row:
 def measure(workload: Workload, bandwidth: float) -> Row:
     args = workload.arguments(torch.device("cuda"))
     torch.compiler.reset()
-    contenders = {
+    contenders: dict[str, Callable[..., Any]] = {
         "tilewright": tw.compile(workload.text),
         "eager": workload.pytorch,
         "torch.compile": torch.compile(workload.pytorch, dynamic=False),

@@ -69,8 +69,8 @@ def checked_scalar(parameter: Value, arg: Any) -> int | float | bool:
 
 def _python_scalar(arg: Any) -> Any:
     """The built-in number that one of numpy's, or of a subclass, stands for."""
-    kinds = (np.bool_, bool), (numbers.Integral, int), (numbers.Real, float)
-    return next((builtin(arg) for kind, builtin in kinds if isinstance(arg, kind)), arg)
+    kinds: dict[type, type] = {np.bool_: bool, numbers.Integral: int, numbers.Real: float}
+    return next((builtin(arg) for kind, builtin in kinds.items() if isinstance(arg, kind)), arg)
 
 
 def device_of(args: Sequence[Any]) -> torch.device:
@@ -142,5 +142,4 @@ def _name(parameter: Value) -> str:
 
 def _mismatch(parameter: Value, problem: str, help: str | None = None) -> ArgumentError:
     subject = f"argument {parameter.position + 1} ({_name(parameter)}: {parameter.type})"
-    function = parameter.block.parent
-    return ArgumentError(f"{subject} {problem}", parameter.span or (function and function.span), help)
+    return ArgumentError(f"{subject} {problem}", parameter.span, help)

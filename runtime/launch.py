@@ -172,7 +172,7 @@ def target_of(device: torch.device) -> Target:
     """The model of a GPU of this machine. The CPU stands in for an H100."""
     if device.type != "cuda":
         return target_named(DEFAULT_TARGET)
-    gpu = torch.cuda.get_device_properties(device)
+    gpu: Any = torch.cuda.get_device_properties(device)
     if torch.version.hip:
         model = target_named(gpu.gcnArchName.partition(":")[0])
         return dataclasses.replace(model, sms=gpu.multi_processor_count)

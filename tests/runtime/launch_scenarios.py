@@ -1,0 +1,101 @@
+"""Run by `test_launch.py` in a process of its own: calls take the GPU's path, into a stub driver."""
+
+import ctypes
+import json
+import os
+import sys
+from pathlib import Path
+
+import torch
+import triton
+
+import tilewright as tw
+from benchmarks import stub_driver
+from tests.support.programs import ADD, EXAMPLES, SCALE, SOFTMAX
+from tilewright.runtime import triton_api
+
+C_TYPES = {"i32": ctypes.c_int32, "i64": ctypes.c_int64, "fp32": ctypes.c_float, "fp64": ctypes.c_double}
+ON_LAUNCH = ctypes.CFUNCTYPE(
+    None, ctypes.c_uint, ctypes.c_uint, ctypes.c_size_t, ctypes.POINTER(ctypes.c_void_p)
+)
+
+stub = stub_driver.install(Path(sys.argv[1]))
+compiled, launches = [], []
+
+
+def compile_for(*args, original=triton_api.compile_for):
+    compiled.append(original(*args))
+    return compiled[-1]
+
+
+@ON_LAUNCH
+def on_launch(programs, threads, stream, parameters):
+    types = [C_TYPES.get(name, ctypes.c_uint64) for name in compiled[-1].src.signature.values()]
+    values = [c_type.from_address(parameters[position]).value for position, c_type in enumerate(types)]
+    launches.append({"programs": programs, "threads": threads, "stream": stream, "values": values})
+
+
+def arguments():
+    kernel, x = tw.compile(SCALE), torch.ones(5000)
+    triton.runtime.driver.active.get_current_stream = lambda device: streams.pop()
+    streams = [22, 11]
+    results = [kernel(x, 0.1, 7), kernel(x, -2.0, 7)]
+    (planned,) = kernel.explain(x, 0.1, 7).launches
+    triton.runtime.driver.active.get_current_stream = lambda device: 0
+    return {
+        "pointers": [[x.data_ptr(), result.data_ptr()] for result in results],
+        "planned": [planned.grid[0], planned.num_warps * 32],
+        "same_code": planned.ptx == compiled[0].asm["ptx"],
+    }
+
+
+def sweep():
+    kernel = tw.compile(SOFTMAX)
+    for size in range(1025, 2048):
+        kernel(torch.empty(3, size))
+
+
+def alignment():
+    kernel, memory = tw.compile(SOFTMAX), torch.empty(4097)
+    for x in (memory[:-1], memory[1:]):
+        kernel(x.view(4, 1024))
+    return [triton_api.resources(variant).load_widths for variant in compiled]
+
+
+def empty():
+    return tw.compile(ADD)(torch.ones(0, 4), torch.ones(0, 4)).shape
+
+
+def contradictory():
+    tw.compile(ADD)(torch.ones(3, 4), torch.ones(5, 4))
+
+
+def too_much_shared_memory():
+    triton.compiler.compiler.max_shared_mem = lambda device: 64
+    tw.compile(EXAMPLES / "tiled_matmul.mlir")(torch.ones(200, 96), torch.ones(96, 150))
+
+
+def no_c_compiler():
+    os.environ.update(
+        CC=os.path.join(sys.argv[1], "no-such-cc"), TRITON_CACHE_DIR=os.path.join(sys.argv[1], "cold")
+    )
+    getattr(getattr(triton.runtime.build, "_find_compiler", None), "cache_clear", lambda: None)()
+    triton.runtime.driver._active, triton.runtime.driver._default = None, None
+    sys.modules["triton.runtime.driver"]._create_driver = triton.backends.backends["nvidia"].driver
+    tw.compile(ADD)(torch.ones(3, 4), torch.ones(3, 4))
+
+
+def outcome(scenario):
+    compiled.clear()
+    launches.clear()
+    try:
+        result = {"result": scenario()}
+    except tw.Error as error:
+        result = {"error": str(error)}
+    return {**result, "compiled": len(compiled), "launches": list(launches)}
+
+
+triton_api.compile_for = compile_for
+ctypes.c_void_p.in_dll(stub, "stub_on_launch").value = ctypes.cast(on_launch, ctypes.c_void_p).value
+SCENARIOS = (arguments, sweep, alignment, empty, contradictory, too_much_shared_memory, no_c_compiler)
+print(json.dumps({scenario.__name__: outcome(scenario) for scenario in SCENARIOS}))
