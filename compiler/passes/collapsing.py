@@ -92,9 +92,10 @@ def _collapsed(rewriter: Rewriter, op: Structured, groups: Groups) -> tuple[Stru
     draft.reindex([images[loop] for loop in range(op.num_loops)], [op.iterators[g[0]] for g in groups], view)
     generic = draft.build(rewriter)
     results = []
-    for new, init, map in zip(generic.results, op.inits, op.result_maps, strict=True):
-        sizes = rewriter.sizes(init) if new.rank < init.rank else [1] * init.rank
-        results.append(rewriter.cast(expand(rewriter, new, dim_groups(map), sizes), init.type))
+    for result, init, map in zip(generic.results, op.inits, op.result_maps, strict=True):
+        if result.rank < init.rank:
+            result = expand(rewriter, result, dim_groups(map), rewriter.sizes(init))
+        results.append(rewriter.cast(result, init.type))
     return generic, results
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
+from typing import NamedTuple
 
 from tilewright.compiler.analysis.bounds import simplify
 from tilewright.compiler.analysis.sizes import Shape
@@ -26,41 +27,51 @@ Splits = Mapping[int, Shape]
 
 
 def fold_reshapes_by_expansion(function: Function) -> None:
-    """Fold each reshape into the linalg.generic next to it, by splitting the generic's loops."""
+    """Fold each reshape into the structured op next to it, by splitting that op's loops."""
     apply_patterns(function, [*CANONICAL, revisit_producer, EVERY_RESHAPE])
 
 
 def _expand_for_reshapes(op: Structured, rewriter: Rewriter, everywhere: bool) -> Outcome:
-    """With `everywhere`, even for a reshape that adds only unit dimensions, or is at an edge already."""
+    """With `everywhere`, even for a reshape that is at an edge already, or only of unit dimensions."""
+    if op.name == "linalg.fill" or (
+        op.name != "linalg.generic" and any(None in m.positions for m in op.maps)
+    ):
+        return None
     splits: dict[int, Shape] = {}
-    for map, groups, expanded in _reshapes_around(op, everywhere):
+    for map, groups, expanded, with_units in _reshapes_around(op, everywhere):
         shape = rewriter.shape(expanded)
         for loop, group in zip(map.positions, groups, strict=False):  # a tensor of rank 0 has no groups
-            sizes = tuple(shape[d] for d in group if everywhere or shape[d] != ONE)
-            if (
-                loop is not None
-                and len(sizes) > 1
-                and _is_only_plain(op, loop)
-                and rewriter.can_materialize(sizes)
-            ):
+            sizes = tuple(shape[d] for d in group if with_units or shape[d] != ONE)
+            if loop is None or len(sizes) < 2:
+                continue
+            if _is_only_plain(op, loop) and rewriter.can_materialize(sizes):
                 splits.setdefault(loop, sizes)
     return expand_loops(rewriter, op, splits) if splits else None
 
 
-EVERY_RESHAPE = Pattern(("linalg.generic",), partial(_expand_for_reshapes, everywhere=True))
+EVERY_RESHAPE = Pattern((Structured,), partial(_expand_for_reshapes, everywhere=True))
 INNER_RESHAPES = Pattern(("linalg.generic",), partial(_expand_for_reshapes, everywhere=False))
 
 
-def _reshapes_around(op: Structured, everywhere: bool) -> Iterator[tuple[AffineMap, Groups, Value]]:
-    """The collapses that feed `op` and the expansions of its results: map, groups, and the finer tensor."""
+class _Reshape(NamedTuple):
+    map: AffineMap
+    groups: Groups
+    expanded: Value
+    with_units: bool  # whether its dimensions of size 1 become loops too
+
+
+def _reshapes_around(op: Structured, everywhere: bool) -> Iterator[_Reshape]:
+    """The collapses that feed `op`, and the expansions of its results."""
     for operand, map in zip(op.operands, op.maps, strict=True):
         merge = without_casts(operand).defined_by("tensor.collapse_shape")
         if merge and (everywhere or _has_other_structured_side(merge)):
-            yield map, merge.attrs["groups"], merge.operands[0]
+            yield _Reshape(map, merge.attrs["groups"], merge.operands[0], everywhere)
     for result, map in zip(op.results, op.result_maps, strict=True):
+        # A unit dimension that went both up and down could go round a diamond for ever, each time anew.
+        with_units = everywhere and op.is_elementwise and len(op.results) == len(result.uses) == 1
         for split in _users_through(result, ("tensor.cast",)):
             if split.name == "tensor.expand_shape" and (everywhere or _feeds_a_generic(split)):
-                yield map, split.attrs["groups"], split.result
+                yield _Reshape(map, split.attrs["groups"], split.result, with_units)
 
 
 def _feeds_a_generic(view: Op) -> bool:
@@ -97,8 +108,7 @@ def _is_only_plain(op: Structured, loop: int) -> bool:
 @pattern("tensor.expand_shape")
 def revisit_producer(op: Op, rewriter: Rewriter) -> Outcome:
     """A new expansion is a reason to look at its producer again."""
-    producer = without_casts(op.operands[0]).defined_by("linalg.generic")
-    if producer is not None:
+    if isinstance(producer := without_casts(op.operands[0]).op, Structured):
         rewriter.revisit(producer)
     return None
 

@@ -137,9 +137,8 @@ def _as_input(rewriter: Rewriter, positions: _Positions, extract: Op) -> Access 
         positions.check(indices[d], shape[d], f"the index into dimension {d} of {tensor}")
     if not is_whole:
         name = tensor.name
-        tensor = rewriter.extract_slice(
-            tensor, *([*map(rewriter.materialize, xs)] for xs in (offsets, sizes))
-        )
+        starts, lengths = ([rewriter.materialize(expr) for expr in exprs] for exprs in (offsets, sizes))
+        tensor = rewriter.extract_slice(tensor, starts, lengths)
         tensor.name = name
     return tensor, AffineMap(len(positions.extents), tuple(part[2] for part in parts))
 
@@ -219,6 +218,9 @@ def compute_only_the_slice(op: Slice, rewriter: Rewriter) -> Outcome:
         or any(None in map.positions for map in producer.maps)
     ):
         return None
+    is_broadcast = not all(map.is_permutation for map in producer.maps)
+    if is_broadcast and not all(is_nonnegative(size - 1) for size in rewriter.shape(op.result)):
+        return None  # an empty slice may lie anywhere, but a smaller operand's slice need not be empty
     box, order = Box.of(op), producer.result_maps[0].inverse().positions
     offsets, sizes, strides = ([entries[d] for d in order if d is not None] for entries in box)
 

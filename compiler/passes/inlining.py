@@ -11,20 +11,16 @@ from tilewright.compiler.syntax.module import calls_in, lookup
 
 def inline_calls(function: Function) -> None:
     """Replace every call with its callee's body."""
+    # The verifier has ruled out recursion.
     # A symbol is looked up from the call as it was written, which may be in another module than its copy.
-    pending = [
-        (call, lookup(call, call.attrs["callee"]), frozenset([function])) for call in calls_in(function)
-    ]
+    pending = [(call, lookup(call, call.attrs["callee"])) for call in calls_in(function)]
     while pending:
-        call, callee, callers = pending.pop()
+        call, callee = pending.pop()
         if not callee.regions:
             raise CompileError(f"@{callee.symbol} is only declared, so it cannot be called", at=call.span)
-        if callee in callers:
-            message = f"@{callee.symbol} calls itself, and recursion is not supported"
-            raise CompileError(message, at=call.span, help="write the recursion as an scf.for")
         copy = callee.clone()
         for written, copied in zip(calls_in(callee), calls_in(copy), strict=True):
-            pending.append((copied, lookup(written, written.attrs["callee"]), callers | {callee}))
+            pending.append((copied, lookup(written, written.attrs["callee"])))
         call.replace(inline_block(Builder.before(call), copy.body, call.operands))
         copy.erase()
 

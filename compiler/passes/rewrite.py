@@ -16,7 +16,7 @@ from tilewright.compiler.ir.attributes import Dense, Scalar
 from tilewright.compiler.ir.builder import Builder, OpT, Origin
 from tilewright.compiler.ir.core import Block, Index, Op, Value, dominates
 from tilewright.compiler.ir.ops import Function, enclosing_function, has_effects
-from tilewright.compiler.ir.types import INDEX, ScalarType
+from tilewright.compiler.ir.types import I1, INDEX, ScalarType, TensorType, Type
 
 Outcome = Sequence[Value] | Refusal | None
 """The values that replace the op's results, which are the results themselves if it changed in place; or why
@@ -46,6 +46,10 @@ def exactly(constant: object) -> Hashable:
     if isinstance(constant, dict):
         return tuple((name, exactly(entry)) for name, entry in sorted(constant.items()))
     return tuple(map(exactly, constant)) if isinstance(constant, list) else constant
+
+
+def are_compatible(shape: Sequence[int | None], other: Sequence[int | None]) -> bool:
+    return all(None in pair or pair[0] == pair[1] for pair in zip(shape, other, strict=True))
 
 
 class Rewriter(Builder):
@@ -150,11 +154,23 @@ class Rewriter(Builder):
             return size
         return self.recall((tensor, dim)) or self.remember((tensor, dim), super().dim(tensor, dim))
 
+    def cast(self, tensor: Value, type: Type) -> Value:
+        """Static sizes may disagree in a program whose checks are sure to fail. It must still be valid."""
+        if isinstance(type, TensorType) and not are_compatible(tensor.shape, type.shape):
+            tensor = super().cast(tensor, type.with_shape([None] * tensor.rank))
+        return super().cast(tensor, type)
+
     def materialize(self, expr: Expr) -> Index:
         if expr.constant is not None:
             return expr.constant
         key = expr, INDEX
         return self.recall(key) or self.remember(key, super().materialize(self._undivided(expr)))
+
+    def _origin(self, unknown: Var) -> Index:
+        value, dim, _ = origin_of(unknown)
+        if dim is None and value.type is I1:  # true counts as 1, where a signed cast would give -1
+            return self.scalar("arith.index_castui", value, type=INDEX)
+        return super()._origin(unknown)
 
     def _undivided(self, expr: Expr) -> Expr:
         """`16 * (n over 16)` is plain `n`."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from tilewright.compiler.analysis.sizes import Shape
@@ -23,7 +24,7 @@ def insert_size_checks(function: Function) -> None:
     rewriter = Rewriter(function)
     checker = Checker(rewriter, rewriter.unassumed, function)
     for op in list(function.walk()):
-        check = _CHECKS.get(op.name) or (_check_structured if isinstance(op, Structured) else None)
+        check = _CHECKS.get("linalg.generic" if isinstance(op, Structured) else op.name)
         if check is not None:
             checker.op = op
             rewriter.at(op)
@@ -40,8 +41,8 @@ def _check_structured(op: Structured, checker: Checker) -> None:
             if (size := checker.sizes.shape(other)[d]) != extent:
                 checker.require(extent, "eq", size, f"loop d{loop} has two sizes, from {first} and {other}")
     for operand, map in zip(op.operands, op.maps, strict=True):
-        for d, (index, size) in enumerate(zip(map.results, operand.shape, strict=True)):
-            if index.dim is None and not (index == ZERO and size):
+        for d, index in enumerate(map.results):
+            if index.dim is None and not (index == ZERO and operand.shape[d]):
                 _check_access(op, checker, operand, d, index)
 
 
@@ -54,20 +55,24 @@ def _check_access(op: Structured, checker: Checker, operand: Value, d: int, inde
     for requirement, message in within(position, size, what):
         if requirement.is_proved():
             continue
-        at_corners = over_ranges(requirement.guarded_by(extents), ranges)
+        requirement = requirement.guarded_by(extents)
+        at_corners = over_ranges(requirement, ranges)
         for each in at_corners or ():
             checker.place(each, message, op)
         if at_corners is None:
-            first = op.body.first
-            assert first is not None
-            indices = {
-                v: checker.sizes.of(Builder.before(first).loop_index(loop)) for loop, v in loops.items()
-            }
-            checker.place(
-                Requirement(position.substitute(indices), requirement.predicate, requirement.right),
-                message,
-                first,
-            )
+            _check_everywhere(op, checker, requirement, message, ranges)
+
+
+def _check_everywhere(
+    op: Op, checker: Checker, requirement: Requirement, message: str, ranges: Sequence[Range]
+) -> None:
+    """An index that wraps around may be worst anywhere, so loops try them all before any is read."""
+    uppers = [checker.rewriter.at(op).materialize(each.upper) for each in ranges]
+    place, indices = op, {}
+    for each, upper in zip(ranges, uppers, strict=True):
+        loop = Builder.before(place).for_loop(0, upper, 1, [])
+        place, indices[each.unknown] = loop.body.terminator, checker.sizes.of(loop.induction_vars[0])
+    checker.place(replace(requirement, left=requirement.left.substitute(indices)), message, place)
 
 
 def _check_slice(op: Slice, checker: Checker) -> None:
@@ -233,6 +238,7 @@ _CHECKS: dict[str, Callable[[Any, Checker], None]] = {
     **dict.fromkeys(["scf.for", "scf.forall"], _check_loop),
     "affine.delinearize_index": _check_basis,
     "cf.assert": lambda op, checker: checker.learn(op),
+    "linalg.generic": _check_structured,
     "tensor.concat": _check_concat,
     "tensor.dim": _check_dim,
     "tensor.expand_shape": _check_expand,

@@ -31,10 +31,6 @@ def is_as_static(shape: StaticShape, other: StaticShape) -> bool:
     return all(theirs is None or ours == theirs for ours, theirs in zip(shape, other, strict=True))
 
 
-def are_compatible(shape: StaticShape, other: StaticShape) -> bool:
-    return all(None in pair or pair[0] == pair[1] for pair in zip(shape, other, strict=True))
-
-
 def with_shape(builder: Builder, tensor: Value, shape: StaticShape) -> Value:
     return _named_after(tensor, builder.cast(tensor, tensor.tensor_type.with_shape(shape)))
 
@@ -71,7 +67,7 @@ def collapsed_shape(groups: Groups, sizes: Sequence[Index]) -> tuple[int | None,
 
 def settled_sizes(source: StaticShape, groups: Groups, sizes: Sequence[Index]) -> list[Index]:
     """The sizes of an expansion, static where they are constants or where the static ones leave no choice."""
-    settled = [as_size(size) for size in sizes] if groups else [1] * len(sizes)
+    settled = [as_size(size) if groups else 1 for size in sizes]
     for whole, group in zip(source, groups, strict=True):
         dynamic = [d for d in group if isinstance(settled[d], Value)]
         rest = math.prod(size for d in group if isinstance(size := settled[d], int))

@@ -11,10 +11,9 @@ from tilewright.compiler.ir.core import Op, Value
 from tilewright.compiler.ir.ops import Slice, Structured, constant_of
 from tilewright.compiler.passes.folds.slices import Box
 from tilewright.compiler.passes.requirements import assert_within
-from tilewright.compiler.passes.rewrite import Outcome, Rewriter, pattern
+from tilewright.compiler.passes.rewrite import Outcome, Rewriter, are_compatible, pattern
 from tilewright.compiler.passes.views import (
     RESHAPES,
-    are_compatible,
     are_same_scalar,
     is_as_static,
     is_uniform,

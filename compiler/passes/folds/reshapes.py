@@ -16,10 +16,9 @@ from tilewright.compiler.ir.affine import ONE, ZERO, Expr, product
 from tilewright.compiler.ir.builder import Groups
 from tilewright.compiler.ir.core import Index, Op, Value
 from tilewright.compiler.ir.types import INDEX
-from tilewright.compiler.passes.rewrite import Outcome, Rewriter, pattern
+from tilewright.compiler.passes.rewrite import Outcome, Rewriter, are_compatible, pattern
 from tilewright.compiler.passes.views import (
     RESHAPES,
-    are_compatible,
     collapse,
     collapsed_shape,
     expand,

@@ -8,7 +8,7 @@ from tilewright.compiler.ir.affine import Expr, Var, as_expr, maximum, minimum
 from tilewright.compiler.ir.attributes import Scalar
 from tilewright.compiler.ir.builder import Origin, static
 from tilewright.compiler.ir.core import Op, Value
-from tilewright.compiler.ir.ops import constant_of
+from tilewright.compiler.ir.ops import Structured, constant_of
 from tilewright.compiler.ir.scalar_ops import SCALAR_OPS, fold
 from tilewright.compiler.ir.types import I1, ScalarType
 from tilewright.compiler.passes.rewrite import Outcome, Rewriter, exactly, pattern
@@ -163,6 +163,12 @@ def drop_needless_bounds(op: Op, rewriter: Rewriter) -> Outcome:
     ]
 
 
+@pattern("linalg.index")
+def fold_index_of_unit_loop(op: Op, rewriter: Rewriter) -> Outcome:
+    sources = op.parent.loop_sources(op.attrs["dim"]) if isinstance(op.parent, Structured) else ()
+    return [rewriter.constant(0)] if any(operand.shape[d] == 1 for operand, d in sources) else None
+
+
 @pattern("cf.assert")
 def drop_true_assert(op: Op, _: Rewriter) -> Outcome:
     return [] if constant_of(op.operands[0]) else None
@@ -177,5 +183,6 @@ PATTERNS = [
     reuse_equal_integer,
     compose_affine,
     drop_needless_bounds,
+    fold_index_of_unit_loop,
     drop_true_assert,
 ]

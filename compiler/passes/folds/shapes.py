@@ -10,8 +10,8 @@ from tilewright.compiler.ir.affine import Dim, Var
 from tilewright.compiler.ir.builder import static, static_shape
 from tilewright.compiler.ir.core import Op, Value
 from tilewright.compiler.ir.ops import Structured, constant_of, make_op
-from tilewright.compiler.passes.rewrite import Outcome, Rewriter, pattern
-from tilewright.compiler.passes.views import are_compatible, as_size, is_as_static, refined, without_casts
+from tilewright.compiler.passes.rewrite import Outcome, Rewriter, are_compatible, pattern
+from tilewright.compiler.passes.views import as_size, is_as_static, refined, without_casts
 
 
 @pattern("tensor.dim")
