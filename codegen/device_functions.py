@@ -20,13 +20,18 @@ def floormod(a, b):
     return a - floordiv(a, b) * b
 
 
+def signed_dividend(a):
+    """`a` itself. Triton takes a run of consecutive values to be positive, and miscompiles // and %."""
+    return tl.where(a < 0, a, tl.abs(a))
+
+
 def divide_down(a, b):
-    quotient = a // b
+    quotient = signed_dividend(a) // b
     return tl.where((quotient * b != a) & ((a < 0) != (b < 0)), quotient - 1, quotient)
 
 
 def divide_up(a, b):
-    quotient = a // b
+    quotient = signed_dividend(a) // b
     return tl.where((quotient * b != a) & ((a < 0) == (b < 0)), quotient + 1, quotient)
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from tilewright.codegen.device_functions import combiner_name
 from tilewright.compiler.ir.attributes import Scalar
 from tilewright.compiler.ir.core import Op, Value
 from tilewright.compiler.ir.ops import constant_of
-from tilewright.compiler.ir.scalar_ops import directed_rounding, on_host, row_for, row_of
+from tilewright.compiler.ir.scalar_ops import SCALAR_OPS, directed_rounding, on_host, row_for, row_of
 from tilewright.compiler.ir.scalar_table import SMALLEST_NORMAL, Reads, ScalarOp, templates
 from tilewright.compiler.ir.types import F32, F64, I1, I8, INDEX, ScalarType
 
@@ -29,6 +30,11 @@ _BUILTIN_REDUCTIONS = {
     **dict.fromkeys(("arith.maxnumf", "arith.maxsi", "arith.maxui"), "tl.max"),
     **dict.fromkeys(("arith.minnumf", "arith.minsi", "arith.minui"), "tl.min"),
 }
+_DIVISIONS = frozenset(
+    f"arith.{name}" for name in ("divsi", "divui", "remsi", "remui", "floordivsi", "ceildivsi", "ceildivui")
+)
+_KEEP_SIZES = _DIVISIONS | {"arith.index_cast", "arith.addi", "arith.muli", "arith.maxsi", "arith.minsi"}
+_ON_SIZES = {"arith.divsi": "arith.divui", "arith.remsi": "arith.remui"}  # which are spelled more simply
 
 
 def render(op: Op, operands: Sequence[str], exact: bool) -> list[str]:
@@ -38,6 +44,8 @@ def render(op: Op, operands: Sequence[str], exact: bool) -> list[str]:
         return [_cast(op, row, operands[0])]
     if multiplications := _constant_power(op, exact):
         return [multiplications.format(operands[0])]
+    if op.name in _ON_SIZES and _is_size(op.operands[0]):
+        row = replace(row, triton=SCALAR_OPS[_ON_SIZES[op.name]].triton)
     types = [operand.element for operand in op.operands]
     return _apply(row, types, operands, exact)
 
@@ -206,13 +214,6 @@ def _postfix(text: str) -> str:
     return text if re.fullmatch(r"[\w.]*", outside) else f"({text})"
 
 
-_DIVISIONS = frozenset(
-    f"arith.{name}" for name in ("divsi", "divui", "remsi", "remui", "floordivsi", "ceildivsi", "ceildivui")
-)
-_KEEP_SIZES = _DIVISIONS | {"arith.index_cast", "arith.addi", "arith.muli", "arith.maxsi", "arith.minsi"}
-_ON_SIZES = {"arith.divsi": "arith.divui", "arith.remsi": "arith.remui"}
-
-
 def host_expression(op: Op, operands: Sequence[str]) -> str | None:
     """Python that computes `op` on ints, or None if the op belongs in a kernel.
 
@@ -253,7 +254,7 @@ def _wrapped(text: str, type: ScalarType) -> str:
 
 
 def _is_size(value: Value, depth: int = 3) -> bool:
-    """Whether a short look shows `value` to be made of tensor sizes: not negative, and far from overflow."""
+    """Whether a short look shows `value` to be a size or an index: not negative, and far from overflow."""
     if (constant := constant_of(value)) is not None:
         return 0 <= constant < 2**31 and value.element is not I1
     op = value.op
@@ -261,4 +262,4 @@ def _is_size(value: Value, depth: int = 3) -> bool:
         return False
     if op.name in _KEEP_SIZES and depth:
         return all(_is_size(operand, depth - 1) for operand in op.operands)
-    return op.name == "tensor.dim"
+    return op.name in ("tensor.dim", "linalg.index")

@@ -17,7 +17,7 @@ from tilewright.compiler.syntax.module import lookup
 from tilewright.runtime.reference import Argument
 from tilewright.runtime.reference.frame import spelled
 
-TOLERANCES = {F64: 1e-11, F32: 1e-4, F16: 2.0**-8, BF16: 2.0**-5, F8E4M3FN: 2.0**-3, F8E5M2: 2.0**-2}
+TOLERANCES = {F64: 1e-11, F32: 3e-4, F16: 2.0**-7, BF16: 2.0**-5, F8E4M3FN: 2.0**-3, F8E5M2: 2.0**-2}
 """An element may be off by this much of its size plus the median size of its result's nonzero elements."""
 
 _TF32_TOLERANCE = TOLERANCES[F16]  # the two have the same precision

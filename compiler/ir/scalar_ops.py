@@ -67,7 +67,9 @@ def on_host(op: Op) -> bool:
     if op.name not in SCALAR_OPS or any(value.is_tensor or value.element.is_float for value in values):
         return False
     row = row_of(op)
-    return row.python is not None and (not row.wraps or op.results[0].element.bits == 64)
+    if row.python is None or len(op.results) > 1:
+        return False
+    return not row.wraps or op.result.element.bits == 64
 
 
 def fold(op: Op, constants: Sequence[Scalar]) -> list[Scalar] | None:

@@ -97,7 +97,6 @@ def _round_directed(x: Tensor, nearest: Tensor, mode: str) -> Tensor:
 
 def remainder(a: Tensor, b: Tensor) -> Tensor:
     """On a CPU, torch.fmod gives NaN where the quotient overflows, so that case goes in steps."""
-    a, b = torch.broadcast_tensors(a, b)
     step = 2.0 ** (1000 if a.dtype is torch.float64 else 100)
     for coarse in (b * step * step, b * step):
         a = torch.fmod(a, coarse).where(coarse.isfinite(), a)
@@ -105,18 +104,20 @@ def remainder(a: Tensor, b: Tensor) -> Tensor:
 
 
 def multiply_add(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
-    """Adds back what rounding took from the product, found by splitting the factors as Dekker does."""
+    """Adds back what rounding took from the product, found by multiplying the factors' halves."""
     if a.dtype is not torch.float64:
         return (a.double() * b.double() + c.double()).to(a.dtype)
+    scale = torch.where((a * b).isinf(), 0.5, 1.0)  # the product may overflow where the sum does not
+    a, c = a * scale, c * scale
     product = a * b
     (a_high, a_low), (b_high, b_low) = _split(a), _split(b)
     lost = a_high * b_high - product + a_high * b_low + a_low * b_high + a_low * b_low
-    return torch.where(lost.isfinite() & (lost != 0), product + c + lost, product + c)
+    total = torch.where(lost.isfinite() & (lost != 0), product + c + lost, product + c)
+    return torch.where(c.isinf() & a.isfinite() & b.isfinite(), c, total / scale)
 
 
 def _split(x: Tensor) -> tuple[Tensor, Tensor]:
-    scaled = x * (2**27 + 1)
-    high = scaled - (scaled - x)
+    high = (bits_of(x) & -(2**27)).view(x.dtype)
     return high, x - high
 
 

@@ -41,8 +41,8 @@ def _for(frame: Frame, op: For, operands: Sequence[Tensor]) -> list[Tensor]:
         return biased(a) < biased(b) if is_unsigned else a < b
 
     running = frame.among_active(below(index, upper))
-    if found := frame.first_where(running & ~below(torch.zeros_like(step), step), step):
-        raise _bad_step(op, found[0])
+    if (found := frame.first_where(running & ~below(torch.zeros_like(step), step), step)) is not None:
+        raise _bad_step(op, found)
     while running.any():
         if running.all():
             carried = frame.run(op.body, [index, *carried])
@@ -75,10 +75,7 @@ def _call(frame: Frame, op: Op, operands: Sequence[Tensor]) -> list[Tensor]:
     callee = lookup(op, op.attrs["callee"])
     if not callee.regions:
         raise ExecutionError(f"@{callee.symbol} is called, but has no body", op.span)
-    try:
-        return replace(frame, values={}).run(callee.body, operands)
-    except RecursionError:
-        raise ExecutionError(f"calls of @{callee.symbol} nest too deeply", op.span) from None
+    return replace(frame, values={}).run(callee.body, operands)
 
 
 def _assert(frame: Frame, op: Op, operands: Sequence[Tensor]) -> list[Tensor]:

@@ -116,14 +116,12 @@ class Frame:
     def where(self, condition: Tensor) -> Frame:
         return replace(self, active=self.among_active(condition))
 
-    def first_where(self, condition: Tensor, *values: Tensor) -> list[int] | None:
-        """`values` in the first active lane where `condition` holds, if there is one."""
+    def first_where(self, condition: Tensor, value: Tensor) -> int | None:
+        """`value` in the first active lane where `condition` holds, if there is one."""
         condition = self.among_active(condition)
         if not condition.any():
             return None
-        condition, *spread = torch.broadcast_tensors(condition, *values)
-        lane = condition.flatten().to(torch.uint8).argmax()
-        return [int(value.flatten()[lane]) for value in spread]
+        return int(torch.masked_select(value, condition)[0])
 
     def run(self, code: Code | Block, args: Sequence[Tensor]) -> list[Tensor]:
         code, values = self.code(code) if isinstance(code, Block) else code, self.values
@@ -180,8 +178,8 @@ def check_indices(frame: Frame, op: Op, value: Value, indices: Mapping[int, Tens
     """`indices` go into those dimensions of `value`."""
     for dim, index in indices.items():
         size = frame.values[value].shape[dim]
-        if stray := frame.first_where((index < 0) | (index >= size), index):
-            raise out_of_range(op, value, dim, stray[0], size)
+        if (stray := frame.first_where((index < 0) | (index >= size), index)) is not None:
+            raise out_of_range(op, value, dim, stray, size)
 
 
 def out_of_range(op: Op, value: Value, dim: int, index: int, size: int) -> ExecutionError:

@@ -62,8 +62,8 @@ def evaluate_affine(frame: Frame, op: Op, expr: Expr, inputs: Sequence[Tensor], 
 
 
 def _positive(frame: Frame, op: Op, divisor: Tensor) -> Tensor:
-    if found := frame.first_where(divisor <= 0, divisor):
-        raise ExecutionError(f"{op.name} divides by {found[0]}, which is not positive", op.span)
+    if (found := frame.first_where(divisor <= 0, divisor)) is not None:
+        raise ExecutionError(f"{op.name} divides by {found}, which is not positive", op.span)
     return divisor.clamp(min=1)
 
 

@@ -52,8 +52,8 @@ def _from_elements(frame: Frame, op: Op, operands: Sequence[Tensor]) -> list[Ten
 
 def _dim(frame: Frame, op: Op, operands: Sequence[Tensor]) -> list[Tensor]:
     tensor, dim = operands
-    if found := frame.first_where((dim < 0) | (dim >= tensor.dim()), dim):
-        raise ExecutionError(f"{op.operands[0]!r} has no dimension {found[0]}", op.span)
+    if (found := frame.first_where((dim < 0) | (dim >= tensor.dim()), dim)) is not None:
+        raise ExecutionError(f"{op.operands[0]!r} has no dimension {found}", op.span)
     return [torch.take(dim.new_tensor(tensor.shape), dim.clamp(0, tensor.dim() - 1))]
 
 
