@@ -66,8 +66,8 @@ def model(workload: Workload, target: str | None) -> Row:
     }
 
 
-def measure(workload: Workload, bandwidth: float) -> Row:
-    args = workload.arguments(torch.device("cuda"))
+def measure(workload: Workload, device: torch.device, bandwidth: float) -> Row:
+    args = workload.arguments(device)
     torch.compiler.reset()
     contenders: dict[str, Callable[..., Any]] = {
         "tilewright": tw.compile(workload.text),
@@ -106,7 +106,7 @@ def main(
     results: Row = {"torch": torch.__version__, "triton": triton.__version__}
     if target is None and torch.cuda.is_available():
         bandwidth, gpu = timing.copy_bandwidth(), torch.cuda.get_device_name()
-        rows = [measure(workload, bandwidth) for workload in chosen]
+        rows = [measure(workload, torch.device("cuda"), bandwidth) for workload in chosen]
         results |= {"measured": True, "gpu": gpu, "copy_bytes_per_second": bandwidth, "workloads": rows}
         print_table(f"Measured on {gpu}, where a copy moves {bandwidth / 1e12:.2f} TB/s", MEASURED, rows)
         mean = statistics.geometric_mean(row["speedup"] for row in rows)

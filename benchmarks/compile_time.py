@@ -21,7 +21,7 @@ from tilewright.compiler.assumptions import Assumptions
 from tilewright.compiler.schedule.target import target_named
 from tilewright.runtime.compilation import DEFAULT_TARGET, Compilation
 
-_CALLS = 5000
+_CALLS = 200  # few, so that some repeat runs undisturbed on a busy machine
 
 
 def transformer(layers: int, tokens: int = 512, width: int = 768, heads: int = 12) -> str:
@@ -54,8 +54,10 @@ def chain(ops: int) -> str:
     """One long chain of row operations. `ops` counts every op, those in bodies too."""
 
     def body(x: Tensor, bias: Tensor) -> Tensor:
-        while len(x.lines) * 2 < ops:  # half of the function's ops are generics, which hold two more each
+        generics = 0
+        while len(x.lines) + 2 * generics < ops:  # a generic holds two more ops
             x = softmax((x + bias).map("math.tanh") * x)
+            generics += 8
         return x
 
     return function_text("chain", body, {"x": (256, 512), "bias": (512,)}, "f32")
@@ -91,7 +93,7 @@ def compile_seconds(text: str) -> tuple[float, float, int]:
 
 def call_seconds(call: Callable[[], object]) -> float:
     call()
-    return min(timeit.repeat(call, number=_CALLS, repeat=20)) / _CALLS
+    return min(timeit.repeat(call, number=_CALLS, repeat=1000)) / _CALLS
 
 
 def main(patterns: Annotated[list[str] | None, typer.Argument(help="Globs over row names.")] = None) -> None:

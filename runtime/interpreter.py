@@ -142,7 +142,11 @@ def _mend_builder(patches: Any, debug: bool) -> None:
         **{name: functools.partial(_apply, arithmetic.ordering_zeros(*row)) for name, row in extrema.items()},
     }
     for name, replacement in mended.items():
-        patches.set_attr(builder, name, replacement)
+        # Methods go on the class: put back on the instance, they would shadow later changes to the class.
+        if name in vars(builder):
+            patches.set_attr(builder, name, replacement)
+        else:
+            patches.set_attr(type(builder), name, staticmethod(replacement))
 
 
 def _values(handle: Handle) -> Array:

@@ -66,7 +66,13 @@ class Kernel:
         types = ", ".join(str(arg.type) for arg in self.function.args)
         return f"<tilewright.Kernel @{self.function.symbol}({types})>"
 
+    def __deepcopy__(self, memo: object) -> Kernel:
+        """Like a function, a kernel is shared by the copies of a model that holds it."""
+        return self
+
     def __call__(self, *args: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # break the graph, or Dynamo would trace the compiler
+            return torch.compiler.disable(self.__call__)(*args)  # type: ignore[no-untyped-call]
         values = self._with_checked_scalars(args) if self._scalars else args
         try:
             known = self._seen.get(_signature(values))

@@ -11,8 +11,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
-from tilewright.codegen.program import Program
 
+from tilewright.codegen.program import Program
 from tilewright.compiler.diagnostics import ExecutionError
 from tilewright.compiler.ir.attributes import Dense
 from tilewright.compiler.schedule.target import Target, target_named

@@ -6,6 +6,7 @@ import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -69,7 +70,8 @@ def _wall_seconds(call: Call, repeats: int) -> float:
 def _gpu_seconds(call: Call, lead: float) -> float:
     """`lead` is how far the host must be ahead for the GPU never to wait for it."""
     flush = torch.zeros(_FLUSH_BYTES // 4, dtype=torch.int32, device="cuda")
-    events = [[torch.Event("cuda", enable_timing=True) for _ in range(2)] for _ in range(_SAMPLES)]
+    event: Any = torch.cuda.Event  # which torch leaves untyped
+    events = [[event(enable_timing=True) for _ in range(2)] for _ in range(_SAMPLES)]
     for start, end in events:
         # Reading evicts the L2 without leaving dirty lines for the timed call to write back.
         flush.max()
@@ -78,4 +80,4 @@ def _gpu_seconds(call: Call, lead: float) -> float:
         call()
         end.record()
     torch.cuda.synchronize()
-    return statistics.median(start.elapsed_time(end) for start, end in events) / 1e3
+    return statistics.median(float(start.elapsed_time(end)) for start, end in events) / 1e3

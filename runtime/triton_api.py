@@ -5,6 +5,7 @@ This module and `interpreter.py` hold every use of Triton's private API.
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import linecache
 import re
@@ -17,6 +18,7 @@ from typing import Any, Protocol
 
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptxas
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
@@ -73,6 +75,8 @@ def compile_for(
 ) -> CompiledKernel:
     """Compile what `kernel[grid](*args, **options)` would on `target`. Meta tensors will do."""
     gpu, options = GPUTarget(target.backend, target.arch, target.warp_size), dict(options)
+    if gpu.backend == "cuda" and not _assembler_knows(gpu.arch):
+        raise CompileError(f"Triton {triton.__version__} knows no GPU sm_{gpu.arch}")
     with LOCK:
         backend = make_backend(gpu)
         bind = create_function_from_signature(kernel.signature, kernel.params, backend)
@@ -82,6 +86,13 @@ def compile_for(
         except (triton.TritonError, RuntimeError) as error:
             message = f"Triton cannot compile {kernel.__name__} for {gpu.backend} {gpu.arch}: {error}"
             raise CompileError(message) from error
+
+
+@functools.cache
+def _assembler_knows(arch: int) -> bool:
+    """Asked first, because LLVM aborts the process on an unknown architecture."""
+    command = [get_ptxas(arch).path, f"--gpu-name=sm_{arch}", "--version"]
+    return subprocess.run(command, capture_output=True).returncode == 0
 
 
 def assembly(compiled: CompiledKernel) -> str:

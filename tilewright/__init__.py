@@ -34,7 +34,7 @@ def compile(
     from tilewright.compiler.schedule.target import target_named
     from tilewright.runtime.compilation import Compilation
 
-    model = None if target is None else target_named(target)
+    model = None if target is None else target_named(str(target))
     compilation = Compilation(source, entry, transform)
 
     from tilewright.runtime.kernel import Kernel  # last, so that bad text is refused before torch loads

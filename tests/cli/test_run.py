@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from tests.support.programs import ADD, EXAMPLES, LOOKUP, ONES, SCALARS, SCALE, SOFTMAX, TILE_ADD_BY_TWO
+from tilewright.runtime import timing
 from tilewright.runtime.compilation import Compilation
 
 MATCHES = "matches the torch reference"
@@ -149,3 +150,11 @@ def test_bench_measures_or_says_that_it_cannot(cli, device):
         assert "memory floor" in cli("bench", SOFTMAX).out
     else:
         assert "needs a GPU" in cli("bench", SOFTMAX, status=1).err
+
+
+def test_bench_prints_each_time_beside_the_floor(cli, monkeypatch):
+    monkeypatch.setattr(timing, "require_gpu", lambda: None)
+    monkeypatch.setattr(timing, "measure", lambda call: timing.Timing(gpu=4e-6, wall=9e-6))
+    monkeypatch.setattr(timing, "copy_bandwidth", lambda: 2 * 32 * 32 * 4 / 1e-6)
+    assert "25%" in cli("bench", SOFTMAX).out
+    assert json.loads(cli("bench", SOFTMAX, "--json").out)["floor"] == pytest.approx(1e-6)

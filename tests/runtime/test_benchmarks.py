@@ -39,7 +39,16 @@ def test_the_transformer_of_the_compile_time_benchmark_runs(device):
     assert result.isfinite().all()
 
 
+def test_a_measured_row_compares_with_the_faster_baseline(device, monkeypatch, capsys):
+    times = iter([timing.Timing(gpu=2e-6, wall=4e-6), timing.Timing(9e-6, 12e-6), timing.Timing(3e-6, 20e-6)])
+    monkeypatch.setattr(timing, "measure", lambda call: next(times))
+    monkeypatch.setattr(timing, "first_call", lambda call: 1.0)
+    row = suite.measure(WORKLOADS[0].shrunk(), device, bandwidth=1e9)
+    assert row["speedup"] == pytest.approx(3)
+    suite.print_table("made-up times", suite.MEASURED, [row])
+    assert "3.00x" in capsys.readouterr().out
+
+
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_a_measured_row_has_every_column():
-    row = suite.measure(WORKLOADS[0].shrunk(), timing.copy_bandwidth())
-    assert all(cell(row) for cell in suite.MEASURED.values())
+def test_timing_runs_on_a_gpu():
+    assert timing.copy_bandwidth() > 0

@@ -1,5 +1,6 @@
 """The public API, on the GPU if there is one."""
 
+import copy
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -149,6 +150,20 @@ def test_an_unsupported_function_does_not_stop_another():
 def test_bad_sources_and_options(arguments, message):
     with pytest.raises(tw.Error, match=message):
         tw.compile(**arguments)
+
+
+def test_a_model_that_holds_a_kernel_can_be_copied_and_compiled(device):
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.softmax = tw.compile(SOFTMAX)
+
+        def forward(self, x):
+            return self.softmax(x * 2) + 1
+
+    model, x = torch.compile(copy.deepcopy(Model()), backend="eager"), torch.randn(3, 5, device=device)
+    for _ in range(2):
+        torch.testing.assert_close(model(x), (x * 2).softmax(1) + 1)
 
 
 def test_parse_prints_text_that_parses():

@@ -46,6 +46,11 @@ def test_other_targets(target, mark):
     assert all(mark in launch.ptx and launch.registers > 0 for launch in launches)
 
 
+def test_an_architecture_that_triton_lacks_is_an_error():
+    with pytest.raises(tw.CompileError, match="sm_99"):
+        tw.compile(SOFTMAX).explain(meta(64, 64), target="sm_99")
+
+
 def test_huge_inputs_allocate_nothing():
     assert tw.compile(SOFTMAX).explain(meta(2**28, 1024)).least_bytes == 2**41
 
