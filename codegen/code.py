@@ -48,6 +48,8 @@ class Code:
 
     def define(self, text: str, hint: str = "t", pinned: bool = False) -> str:
         """A variable that holds `text`, as far out as its operands allow. A pinned one is computed here."""
+        if text in self._hints:
+            return text
         depth = max((self._depths[token] for token in _TOKEN.findall(text)), default=0)
         scope = self._scopes[-1 if pinned else depth]
         if pinned or text not in scope.known:

@@ -20,6 +20,15 @@ from tilewright.compiler.ir.ops import For, Forall, Structured, constant_of, has
 from tilewright.compiler.ir.types import F32, I1, I64, INDEX
 
 _RELATIONS = {"eq": "==", "ne": "!=", "slt": "<", "sle": "<=", "sgt": ">", "sge": ">="}
+_RESULT_NAMES = {
+    "add": "summed",
+    "sub": "difference",
+    "mul": "product",
+    "div": "quotient",
+    "sel": "chosen",
+    "cmp": "holds",
+    "tru": "rounded",
+}
 
 
 @dataclass(frozen=True)
@@ -237,5 +246,5 @@ class BodyFrame(Frame):
 
 
 def _hint(op: Op) -> str:
-    kind = op.name.partition(".")[2]
-    return kind if op.name.startswith("math.") else "t"
+    dialect, _, kind = op.name.partition(".")
+    return kind if dialect == "math" else _RESULT_NAMES.get(kind[:3], "value")

@@ -23,6 +23,7 @@ from tilewright.compiler.schedule.buffers import base_of
 from tilewright.compiler.schedule.placement import RESHAPES
 
 _MAX_PROGRAMS = 2**31 - 1
+_OPPOSITES = {"eq": "!=", "ne": "==", "slt": ">=", "sle": ">", "sgt": "<=", "sge": "<"}
 
 
 class Stride(NamedTuple):
@@ -159,18 +160,24 @@ class Host:
         self.code.name(token, name)
         return token
 
-    def _require(self, op: Op, condition: str, message: str, shown: Sequence[str] = ()) -> None:
-        text = ascii(message)
-        if shown:
-            text = f"{message.replace('%', '%%') + ' (%d against %d)'!a} % ({', '.join(shown)})"
-        with self.code.nested(f"if not ({condition}):"):
-            self.code.do(f"fail({located(op, self.spans)!a}, {text})")
+    def _fail_if(self, op: Op, condition: str, message: str, shown: Sequence[str] = ()) -> None:
+        values = f' + f" ({{{shown[0]}}} against {{{shown[1]}}})"' if shown else ""
+        with self.code.nested(f"if {condition}:"):
+            self.code.do(f"fail({located(op, self.spans)!a}, {message!a}{values})")
 
     def _assert(self, op: Op) -> None:
         (condition,) = op.operands
         comparison = condition.defined_by("arith.cmpi")
-        shown = [self._value(operand) for operand in comparison.operands] if comparison else []
-        self._require(op, self._value(condition), op.attrs["msg"], shown)
+        if (
+            comparison
+            and comparison.operands[0].type is not I1
+            and comparison.attrs["predicate"] in _OPPOSITES
+        ):
+            left, right = map(self._value, comparison.operands)
+            opposite = _OPPOSITES[comparison.attrs["predicate"]]
+            self._fail_if(op, f"{left} {opposite} {right}", op.attrs["msg"], (left, right))
+        else:
+            self._fail_if(op, f"not {self._value(condition)}", op.attrs["msg"])
 
     def _read(self, op: Op) -> None:
         tensor, *indices = op.operands
@@ -178,7 +185,7 @@ class Host:
             if not is_within(self.sizes.of(index), size):
                 bounds = self._value(index), self._expr(size)
                 message = f"tensor.extract is outside dimension {dim} of {tensor!r}"
-                self._require(op, "0 <= {} < {}".format(*bounds), message, bounds)
+                self._fail_if(op, "not 0 <= {} < {}".format(*bounds), message, bounds)
         element = f"[{', '.join(map(self._value, indices))}]" if indices else ""
         token = self.code.define(f"read_scalar({self._value(tensor)}{element})", pinned=True)
         self.code.name(token, hint_for(op.result, "element"))
@@ -195,7 +202,7 @@ class Host:
                 self.values[result] = self._value(init)
         programs = self._expr(kernel.programs)
         if not is_nonnegative(_MAX_PROGRAMS - kernel.programs):
-            self._require(loop, f"{programs} < 2**31", "the grid has more programs than a GPU can launch")
+            self._fail_if(loop, f"{programs} >= 2**31", "the grid has more programs than a GPU can launch")
         arguments = [*map(self._argument, kernel.arguments), *(f"{k}={v}" for k, v in kernel.options.items())]
         self.code.do(f"{name}[{programs},]({', '.join(arguments)})")
 

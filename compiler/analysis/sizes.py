@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tilewright.compiler.analysis.bounds import is_nonnegative, lower_bound, simplify, upper_bound
 from tilewright.compiler.ir.affine import (
@@ -21,15 +21,13 @@ from tilewright.compiler.ir.affine import (
     total,
 )
 from tilewright.compiler.ir.builder import Origin
-from tilewright.compiler.ir.core import Index, Op, Value
+from tilewright.compiler.ir.core import Block, Index, Op, Value
 from tilewright.compiler.ir.ops import (
-    For,
     Forall,
     Function,
     Loop,
     Slice,
     Structured,
-    constant_of,
     enclosing_structured,
 )
 from tilewright.compiler.ir.types import I1, ScalarType
@@ -60,20 +58,24 @@ class Sizes:
         self.function = function
         self._values: dict[Value, Expr] = {}
         self._shapes: dict[Value, Shape] = {}
+        self._changing: dict[
+            Loop, set[tuple[int, int]]
+        ] = {}  # the carried sizes that do, by position and dim
+        self._caches: tuple[dict[Any, Any], ...] = (self._values, self._shapes, self._changing)
         self._equalities: dict[Var, Expr] = {}
         self._roots: dict[tuple[Value, int | None], Expr] = {}
         for arg, attrs in zip(function.args, function.attrs["arg_attrs"], strict=True):
             self._declare(arg, attrs.get(CLASSES))
-        self._visit_all()
+        self._visit(function.body)
         if trust_asserts:
             for op in function.body:
                 if op.name == "cf.assert":
                     self._learn(op.operands[0])
         if self._equalities:
             self._roots = {key: self._resolve(root) for key, root in self._roots.items()}
-            self._values.clear()
-            self._shapes.clear()
-            self._visit_all()
+            for cache in self._caches:
+                cache.clear()
+            self._visit(function.body)
 
     def of(self, value: Index) -> Expr:
         """An integer scalar, read as signed; i1 is 0 or 1."""
@@ -108,9 +110,9 @@ class Sizes:
         ranges = map(self.each, loop.ranges)
         return tuple(simplify(maximum(0, (upper - lower).ceildiv(step))) for lower, upper, step in ranges)
 
-    def _visit_all(self) -> None:
+    def _visit(self, block: Block) -> None:
         # In program order, so that no later question recurses along a chain of ops.
-        for op in self.function.walk():
+        for op in (inner for outer in block for inner in outer.walk()):
             for result in op.results:
                 if None in result.shape:
                     self.shape(result)
@@ -191,8 +193,10 @@ class Sizes:
             return self.shape(op.inits[tensor.position])
         if isinstance(op, Loop):
             return self._carried_shape(op, tensor.position)
-        if (source := _shape_source(tensor)) is not None:
-            return self.shape(source)
+        if op.name in _SHAPE_OPERANDS:
+            return self.shape(op.operands[_SHAPE_OPERANDS[op.name] + tensor.position])
+        if op.name.startswith(("arith.", "math.")):
+            return self.shape(op.operands[-1])
         if isinstance(op, Slice):
             sizes = op.sizes
             return [self.of(sizes[d]) for d in op.kept_dims]
@@ -217,25 +221,33 @@ class Sizes:
                 return self.each(sizes_op.operands)
         return None
 
-    def _carried_shape(self, loop: Loop, position: int) -> Shape | None:
-        keeps_shape = isinstance(loop, Forall) or _yields_same_shape(loop, position)
-        return self.shape(loop.inits[position]) if keeps_shape else None
+    def _carried_shape(self, loop: Loop, position: int) -> Sequence[Expr | None]:
+        if isinstance(loop, Forall):
+            return self.shape(loop.inits[position])
+        if loop not in self._changing:
+            self._find_changing_sizes(loop)
+        shape = self.shape(loop.inits[position])
+        return [size if (position, d) not in self._changing[loop] else None for d, size in enumerate(shape)]
 
-
-def _shape_source(tensor: Value) -> Value | None:
-    """The operand whose shape `tensor` has by construction."""
-    op = tensor.op
-    if op is None:
-        return None
-    if isinstance(op, Structured | Forall) or (
-        isinstance(op, For) and _yields_same_shape(op, tensor.position)
-    ):
-        return op.inits[tensor.position]
-    if op.name in _SHAPE_OPERANDS:
-        return op.operands[_SHAPE_OPERANDS[op.name] + tensor.position]
-    if op.name.startswith(("arith.", "math.")) and op.operands:
-        return op.operands[-1]
-    return None
+    def _find_changing_sizes(self, loop: Loop) -> None:
+        """By induction: suppose that no carried size changes, and withdraw that for each one that does."""
+        changing = self._changing[loop] = set()
+        while True:
+            known = [len(cache) for cache in self._caches]
+            self._visit(loop.body)
+            pairs = enumerate(zip(loop.inits, loop.body.terminator.operands, strict=True))
+            found = {
+                (position, d)
+                for position, (init, yielded) in pairs
+                for d in range(init.rank)
+                if self.shape(init)[d] != self.shape(yielded)[d]
+            }
+            if found <= changing:
+                return
+            changing |= found
+            for cache, length in zip(self._caches, known, strict=True):
+                while len(cache) > length:
+                    cache.popitem()
 
 
 _SHAPE_OPERANDS = {
@@ -250,34 +262,6 @@ _SHAPE_OPERANDS = {
     "tm_tensor.scan": 1,
     "tm_tensor.scatter": 2,
 }
-
-
-def _yields_same_shape(loop: Loop, position: int) -> bool:
-    """Whether each iteration yields a tensor with the sizes of the one it was given."""
-    carried, init = loop.carried[position], loop.inits[position]
-
-    def same(tensor: Value | None) -> bool:
-        while tensor is not None and tensor is not carried and tensor is not init:
-            if branch := tensor.defined_by("scf.if"):
-                return all(same(region.terminator.operands[tensor.position]) for region in branch.regions)
-            if empty := tensor.defined_by("tensor.empty"):
-                return all(same_size(size, d) for d, size in enumerate(empty.lists["sizes"]))
-            tensor = _shape_source(tensor)
-        return tensor is not None
-
-    def same_size(size: Index, dim: int) -> bool:
-        if isinstance(size, int):
-            return size == carried.shape[dim]
-        if (query := size.defined_by("tensor.dim")) and constant_of(query.operands[1]) == dim:
-            if same(query.operands[0]):
-                return True
-        origin: Value | None = init
-        while origin is not None and not (origin.op and "sizes" in origin.op.static_lists):
-            origin = _shape_source(origin)
-        sizes = origin.op.lists["sizes"] if origin and origin.op else []
-        return len(sizes) == carried.rank and sizes[dim] is size
-
-    return same(loop.body.terminator.operands[position])
 
 
 def _is_size_type(value: Value) -> bool:

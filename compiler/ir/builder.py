@@ -113,7 +113,8 @@ class Builder:
         if dim is not None:
             index = self.dim(value, dim)
         else:
-            index = value if value.type is INDEX else self.scalar("arith.index_cast", value, type=INDEX)
+            cast = "arith.index_castui" if value.type is I1 else "arith.index_cast"
+            index = value if value.type is INDEX else self.scalar(cast, value, type=INDEX)
         return index if divisor == 1 else self.compute(lambda whole: whole // divisor, index)
 
     def _affine(self, name: str, results: Sequence[Expr]) -> Value:

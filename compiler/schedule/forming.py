@@ -72,7 +72,6 @@ class _Output:
     def finish(self, builder: Builder, stored: Value) -> Value:
         if not self.split:
             return stored
-        stored.name = f"{self.value.name or 'sum'}_partials"
         (merged,) = merge_partials(builder, self.node.op, [stored], range(len(self.split)))
         merge = merged.op
         while merge is not None and not (isinstance(merge, Structured) and merge.reduction_loops):
@@ -110,7 +109,7 @@ def form_dispatch(group: Group, tiling: Tiling, stored: Collection[Value]) -> Fo
     for op in reversed(group.ops):
         fuse_uses(op, loop, sizes, yield_outside_uses=False, innermost=True)
     for output, result in zip(outputs, loop.results, strict=True):
-        result.name = output.value.name
+        result.name = "partials" if output.split else output.value.name
         output.value.replace_uses(output.finish(builder, result))
     return loop
 

@@ -21,6 +21,8 @@ class Target:
     resident_bytes: int = 131072  # of tiles that one program can hold in registers: half the register file
     tile_elements: int = 4096  # enough for a program to keep its memory pipeline full
     line: int = 64  # adjacent elements that a tile spans, for its accesses to coalesce
+    thread_elements: int = 16  # of a block, in each thread: a 16-byte access even of one-byte elements
+    stages: int = 3  # of a pipelined loop of dots
     dot_tile: int = 128
     launch_bytes: int = 6_000_000  # what the card could move in the time that one more launch takes
 
@@ -46,3 +48,29 @@ def target_named(name: str) -> Target:
     raise CompileError(
         f"unknown target {name!r}", help=f"use one of {', '.join(_TARGETS)}, or another sm_NN from sm_80 up"
     )
+
+
+def candidates(target: Target) -> list[Target]:
+    """Models that lead to other good schedules, for tuning. The likeliest come first."""
+    return [
+        target,
+        replace(target, thread_elements=2 * target.thread_elements),
+        replace(target, tile_elements=2 * target.tile_elements, stages=target.stages + 1),
+        replace(target, tile_elements=target.tile_elements // 2, thread_elements=target.thread_elements // 2),
+        *fallbacks(target),
+    ]
+
+
+def fallbacks(target: Target) -> list[Target]:
+    """Models of ever smaller cards, for when a schedule spills or exceeds shared memory."""
+    return [
+        replace(
+            target,
+            resident_bytes=target.resident_bytes // shrink,
+            tile_elements=max(1, 2 * target.tile_elements // shrink),
+            thread_elements=target.thread_elements // 2,
+            dot_tile=max(16, target.dot_tile // shrink),
+            stages=2,
+        )
+        for shrink in (2, 4, 16)
+    ]

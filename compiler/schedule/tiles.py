@@ -14,9 +14,7 @@ from tilewright.compiler.schedule.graph import Node
 from tilewright.compiler.schedule.groups import Dimension, Group, Setting, resident_elements
 from tilewright.compiler.schedule.schedule import Schedule
 
-_ELEMENTS_PER_THREAD = 16  # a 16-byte access even of one-byte elements
 _MAX_THREADS = 1024
-_STAGES = 3
 
 Tiles = dict[Dimension, int]
 
@@ -144,7 +142,7 @@ def schedule_for(
         sizes.shape(op.operands[0]) for op in writes if not op.operands[0].defined_by("scf.for", "scf.forall")
     ]
     largest = max(map(block, shapes), default=1)
-    threads = largest // _ELEMENTS_PER_THREAD
+    threads = largest // target.thread_elements
     if dots:
         threads = 256 if max(block(sizes.shape(op.result)) for op in dots) >= 128 * 128 else 128
     elif threads > _MAX_THREADS // 2:
@@ -155,6 +153,6 @@ def schedule_for(
         resident=resident,
         chunk=chunk,
         num_warps=power_of_two(min(threads, _MAX_THREADS) // target.warp_size),
-        num_stages=_STAGES,
-        stage_bytes=target.shared_bytes // (_STAGES + 1) // max(1, len(dots)),
+        num_stages=target.stages,
+        stage_bytes=target.shared_bytes // (target.stages + 1) // max(1, len(dots)),
     )
