@@ -51,13 +51,13 @@ def _check_tensor(name, value, dtype, shape):
     """A size of None is dynamic."""
     if not isinstance(value, torch.Tensor) or value.layout != torch.strided or value.is_nested:
         raise TypeError(f"{name} must be a dense torch.Tensor")
-    if value.dtype != dtype:
+    if str(value.dtype).replace("uint", "int") != str(dtype):  # MLIR's integers have no sign
         raise TypeError(f"{name} must have dtype {dtype}, not {value.dtype}")
     if value.dim() != len(shape) or any(want not in (None, got) for want, got in zip(shape, value.shape)):
         raise ValueError(f"{name} must have shape {shape}, not {tuple(value.shape)}")
     if value.requires_grad and torch.is_grad_enabled():
         raise ValueError(f"{name} requires grad, and these kernels have no backward pass")
-    return value.resolve_neg()
+    return value.resolve_neg() if value.dtype == dtype else value.resolve_neg().view(dtype)
 
 
 def _check_float(name, value, dtype):

@@ -18,6 +18,8 @@ from tilewright.compiler.ir.types import F32, I1, ScalarType
 
 RUNNABLE = ("cuda", "cpu")
 DESCRIBABLE = (*RUNNABLE, "meta")
+# MLIR's integers have no sign: each op says how it reads the bits.
+_UNSIGNED = {getattr(torch, f"int{bits}"): getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)}
 
 
 def torch_dtype(element: ScalarType) -> torch.dtype:
@@ -26,7 +28,7 @@ def torch_dtype(element: ScalarType) -> torch.dtype:
 
 
 def checked_arguments(function: Function, args: Sequence[Any], runs: bool = True) -> list[Any]:
-    """The arguments as kernels take them: lazy views resolved, and scalars rounded to their types.
+    """The arguments as kernels take them: signed, with lazy views resolved and scalars rounded.
 
     Unless the call `runs`, tensors are only described: they may be on any devices, and require grad.
     """
@@ -95,7 +97,7 @@ def _checked_tensor(parameter: Value, arg: Any, runs: bool) -> torch.Tensor:
     if arg.is_nested or arg.layout != torch.strided:
         raise _mismatch(parameter, f"must be dense, not {'nested' if arg.is_nested else arg.layout}")
     dtype = torch_dtype(parameter.element)
-    if arg.dtype != dtype:
+    if arg.dtype not in (dtype, _UNSIGNED.get(dtype)):
         raise _mismatch(
             parameter, f"must have dtype {dtype}, not {arg.dtype}", f"convert it with .to({dtype})"
         )
@@ -114,7 +116,7 @@ def _checked_tensor(parameter: Value, arg: Any, runs: bool) -> torch.Tensor:
     if runs and arg.requires_grad and torch.is_grad_enabled():
         help = "call under torch.no_grad(), or pass a .detach() of it"
         raise _mismatch(parameter, "requires grad, and a kernel has no backward pass", help)
-    return arg.resolve_neg()
+    return arg.resolve_neg() if arg.dtype == dtype else arg.resolve_neg().view(dtype)
 
 
 def _has_memory(tensor: torch.Tensor) -> bool:

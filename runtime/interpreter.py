@@ -113,8 +113,19 @@ def _mend_language(patches: Any) -> None:
         patches.set_attr(module, "reduce", _reduce)
         patches.set_attr(module, "associative_scan", _scan)
     patches.set_attr(tl, "range", _device_range)
+    semantic = type(stock.interpreter_semantic)
+    patches.set_attr(semantic, "load", functools.partialmethod(_with_true_tensors, semantic.load))
     for name, function in arithmetic.LIBDEVICE.items():
         patches.set_attr(libdevice, name, functools.partial(_call_libdevice, function))
+
+
+def _with_true_tensors(semantic: Any, method: Callable[..., Block], *args: Any, **kwargs: Any) -> Block:
+    """Triton asks `if other` to learn whether a load was given one, and here a scalar 0 would say no."""
+    truth, tl.tensor.__bool__ = tl.tensor.__bool__, lambda tensor: True
+    try:
+        return method(semantic, *args, **kwargs)
+    finally:
+        tl.tensor.__bool__ = truth
 
 
 def _mend_builder(patches: Any, debug: bool) -> None:

@@ -38,7 +38,7 @@ def make_inputs(function: Function, specs: Sequence[str], device: torch.device, 
 def describe(value: Any) -> str:
     """A value in the form that `--input` takes."""
     if isinstance(value, torch.Tensor):
-        return "x".join([*map(str, value.shape), _TYPE_NAMES[value.dtype]])
+        return "x".join([*map(str, value.shape), _TYPE_NAMES.get(value.dtype, str(value.dtype))])
     return str(value).lower()
 
 

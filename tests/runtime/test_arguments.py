@@ -92,3 +92,16 @@ def test_wrong_scalars(args, message):
 
 def test_numpy_scalars_are_accepted_and_floats_round_to_their_type():
     assert tw.compile(SCALARS)(np.True_, np.int64(-128), np.float32(1e6)) == (True, -128, math.inf)
+
+
+@pytest.mark.parametrize("bits", [8, 16, 32, 64])
+def test_a_signless_tensor_may_be_unsigned(bits, device):
+    kernel = tw.compile(f"""
+        func.func @f(%x: tensor<2xi{bits}>) -> tensor<2xf64> {{
+          %y = arith.uitofp %x : tensor<2xi{bits}> to tensor<2xf64>
+          return %y : tensor<2xf64>
+        }}""")
+    x = torch.tensor([1, 2 ** (bits - 1)], dtype=getattr(torch, f"uint{bits}"), device=device)
+    for method in (kernel, kernel, kernel.reference, kernel.check):
+        assert method(x).tolist() == [1, 2 ** (bits - 1)]
+    assert len(kernel.explain(x).launches) == 1

@@ -223,3 +223,9 @@ def test_threads_leave_triton_as_they_found_it():
     assert [result.item() for result in results] == [28] * 4
     assert ".entry" in triton_api.assembly(compiled)
     assert before == (vars(tl), vars(tl.core), vars(tl.tensor))
+
+
+def test_a_masked_scalar_load_gives_an_other_of_zero(launch):
+    out = torch.ones(1)
+    launch(kernel("out, n", "tl.store(out, tl.load(out, mask=n < 0, other=0.0))"), out, 5)
+    assert out.item() == 0
