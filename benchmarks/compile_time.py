@@ -16,11 +16,13 @@ import typer
 import tilewright as tw
 from benchmarks import stub_driver
 from benchmarks.linalg_text import Shape, Tensor, einsum, function_text
-from benchmarks.workloads import WORKLOADS, rmsnorm, softmax
+from benchmarks.workloads import BY_NAME
+from benchmarks.workloads.layers import rmsnorm, softmax
 from tilewright.compiler.assumptions import Assumptions
 from tilewright.compiler.schedule.target import target_named
 from tilewright.runtime.compilation import DEFAULT_TARGET, Compilation
 
+_CALLED = ("softmax", "rmsnorm", "layernorm")
 _CALLS = 200  # few, so that some repeat runs undisturbed on a busy machine
 
 
@@ -47,7 +49,7 @@ def transformer(layers: int, tokens: int = 512, width: int = 768, heads: int = 1
 
     shapes: dict[str, Shape] = {"x": (tokens, width), "mask": (tokens, tokens)}
     shapes |= {f"{name}_{layer}": shape for layer in range(layers) for name, shape in weights.items()}
-    return function_text("transformer", body, shapes, "f32")
+    return function_text("transformer", body, {name: (shape, "f32") for name, shape in shapes.items()})
 
 
 def chain(ops: int) -> str:
@@ -60,7 +62,7 @@ def chain(ops: int) -> str:
             generics += 8
         return x
 
-    return function_text("chain", body, {"x": (256, 512), "bias": (512,)}, "f32")
+    return function_text("chain", body, {"x": ((256, 512), "f32"), "bias": ((512,), "f32")})
 
 
 def large_constant(megabytes: int) -> str:
@@ -74,7 +76,7 @@ def large_constant(megabytes: int) -> str:
 
 
 PROGRAMS: dict[str, Callable[[], str]] = {
-    "softmax": lambda: function_text("softmax", softmax, {"x": (16384, 4096)}, "bf16"),
+    "softmax": lambda: BY_NAME["softmax"].text,
     "transformer_2_layers": partial(transformer, 2),
     "chain_2000_ops": partial(chain, 2_000),
     "chain_20000_ops": partial(chain, 20_000),
@@ -111,7 +113,7 @@ def main(patterns: Annotated[list[str] | None, typer.Argument(help="Globs over r
     print(f"\n{'A warm call, with a stub driver':<36}{'host us':>10}")
     with tempfile.TemporaryDirectory() as folder:
         stub_driver.install(Path(folder))
-        for workload in (w.shrunk() for w in WORKLOADS if "_" not in w.name and chosen(f"call_{w.name}")):
+        for workload in (BY_NAME[name].shrunk() for name in _CALLED if chosen(f"call_{name}")):
             call = partial(tw.compile(workload.text), *workload.arguments(torch.device("cpu")))
             print(f"{f'call_{workload.name}':<36}{call_seconds(call) * 1e6:>10.1f}")
 

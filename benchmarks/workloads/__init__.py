@@ -1,0 +1,46 @@
+"""The workloads: each an idiomatic PyTorch function, its linalg text, and sizes typical of real models."""
+
+from benchmarks.workloads import contractions, losses, norms, softmaxes
+from benchmarks.workloads.workload import Workload
+
+WORKLOADS = (
+    Workload("softmax_masked", softmaxes.masked, (32, 12, 512, 512), (2, 3, 5, 24)),
+    Workload("softmax", softmaxes.plain, (32, 4096, 4096), (2, 5, 40)),
+    Workload("softmax_vocabulary", softmaxes.plain, (4096, 128256), (5, 328)),
+    Workload("softmax_sampling", softmaxes.sampling, (8, 151936), (2, 600)),
+    Workload("softmax_router", softmaxes.plain, (16384, 128), (37, 8)),
+    Workload("softmax_channels", softmaxes.over_channels, (8, 150, 128, 128), (2, 11, 4, 8)),
+    Workload("softmax_backward", softmaxes.backward, (32768, 4096), (7, 40)),
+    Workload("rmsnorm", norms.rmsnorm, (16384, 4096), (7, 40)),
+    Workload("residual_rmsnorm", norms.residual_rmsnorm, (8192, 8192), (7, 40)),
+    Workload("residual_rmsnorm_decoding", norms.residual_rmsnorm, (16, 4096), (2, 64)),
+    Workload("layernorm", norms.layernorm, (32768, 768), (7, 48)),
+    Workload("adaptive_layernorm", norms.adaptive_layernorm, (4608, 3072), (7, 48)),
+    Workload("groupnorm_silu", norms.groupnorm_silu, (1, 128, 1024, 1024), (1, 64, 3, 8)),
+    Workload("qk_norm_rope", norms.qk_norm_rope, (8192, 32, 8, 128), (5, 4, 2, 16)),
+    Workload("rmsnorm_fp8", norms.rmsnorm_fp8, (8192, 7168), (3, 384)),
+    Workload("swiglu_fp8", norms.swiglu_fp8, (8192, 14336), (3, 384)),
+    Workload("rmsnorm_backward", norms.rmsnorm_backward, (8192, 8192), (21, 40)),
+    Workload("layernorm_backward", norms.layernorm_backward, (50432, 1024), (21, 40)),
+    Workload("cross_entropy", losses.cross_entropy, (8192, 50257), (5, 211)),
+    Workload("cross_entropy_gradient", losses.cross_entropy_with_gradient, (8192, 128256), (5, 328)),
+    Workload("cross_entropy_softcap", losses.softcapped_cross_entropy, (4096, 256000), (5, 328)),
+    Workload("kl_distillation", losses.kl_distillation, (4096, 151936), (5, 328)),
+    Workload("logprob_entropy", losses.log_probability_and_entropy, (4096, 151936), (5, 328)),
+    Workload("attention_causal", contractions.causal, (2, 32, 8, 4096, 128), (2, 4, 2, 40, 16)),
+    Workload("attention_softcap", contractions.softcap, (1, 16, 8, 4096, 256), (1, 4, 2, 40, 16)),
+    Workload("attention_sinks", contractions.sinks, (1, 64, 8, 4096, 64, 128), (1, 4, 2, 40, 16, 9)),
+    Workload("attention_alibi", contractions.alibi, (4, 32, 32, 2048, 128), (2, 2, 2, 40, 16)),
+    Workload("attention_gated", contractions.gated, (128, 8, 8, 256, 32), (2, 2, 2, 24, 16)),
+    Workload("attention_decoding", contractions.decoding, (4, 32, 8, 32768, 128), (2, 4, 2, 150, 16)),
+    Workload("linear_gelu", contractions.linear_gelu, (16384, 1024, 4096), (21, 40, 48)),
+    Workload("linear_cross_entropy", losses.linear_cross_entropy, (8192, 4096, 128256), (21, 40, 88)),
+)
+BY_NAME = {workload.name: workload for workload in WORKLOADS}
+
+_SWEEP_ELEMENTS = 1 << 27
+SOFTMAX_SWEEP = tuple(
+    Workload(f"softmax_rows_of_{length}", softmaxes.plain, (_SWEEP_ELEMENTS // length, length), (3, 24))
+    for length in (1 << power for power in range(4, 21))
+)
+"""The same amount of data in rows of every length."""

@@ -1,0 +1,118 @@
+"""What a workload is, and how a result is checked."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from benchmarks.linalg_text import Shape, Tensor, function_text
+from tilewright.compiler.ir.types import SCALAR_TYPES
+from tilewright.runtime.arguments import torch_dtype
+
+Function = Callable[..., Any]
+_LEAST_TOLERANCE = 1e-3
+
+
+class WrongResult(Exception):
+    """A function disagrees with the workload's PyTorch function."""
+
+
+@dataclass(frozen=True)
+class Input:
+    """Floats are normal, and integers lie in [0, scale)."""
+
+    shape: Shape
+    element: str = "bf16"
+    scale: float = 1.0
+    mean: float = 0.0
+
+    def random(self, device: torch.device) -> torch.Tensor:
+        dtype = torch_dtype(SCALAR_TYPES[self.element])
+        if dtype.is_floating_point:
+            return torch.empty(self.shape, dtype=dtype, device=device).normal_(self.mean, self.scale)
+        return torch.randint(int(self.scale), self.shape, device=device).to(dtype)
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One computation at one size, written twice."""
+
+    inputs: Mapping[str, Input]
+    pytorch: Function
+    linalg: Callable[..., Tensor | Sequence[Tensor]]
+    flops: int = 0  # that its matmuls cannot avoid
+    reread_bytes: int = 0  # of inputs that fit in no cache, and that any schedule reads a second time
+    peers: Mapping[str, Callable[[torch.device], Function]] = field(default_factory=dict)
+    """Other implementations, each built on demand, which may raise ImportError."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    define: Callable[..., Problem]
+    sizes: tuple[int, ...]  # the arguments of `define`
+    small: tuple[int, ...]  # sizes that are quick to interpret
+
+    @cached_property
+    def problem(self) -> Problem:
+        return self.define(*self.sizes)
+
+    @property
+    def text(self) -> str:
+        types = {name: (given.shape, given.element) for name, given in self.problem.inputs.items()}
+        return function_text(self.name, self.problem.linalg, types)
+
+    @property
+    def label(self) -> str:
+        return "x".join(map(str, self.sizes))
+
+    def resized(self, *sizes: int) -> Workload:
+        return dataclasses.replace(self, sizes=sizes)
+
+    def shrunk(self) -> Workload:
+        return self.resized(*self.small)
+
+    def arguments(self, device: torch.device | str) -> list[torch.Tensor]:
+        torch.manual_seed(0)
+        return [given.random(torch.device(device)) for given in self.problem.inputs.values()]
+
+
+class Expectation:
+    """The PyTorch function's results on f32 copies of the arguments, and how close others must come.
+
+    An error is taken relative to the element's size plus its row's mean size. It may be one unit in the
+    last place, or twice the worst that eager PyTorch makes in the workload's own precision.
+    """
+
+    def __init__(self, problem: Problem, args: Sequence[torch.Tensor]) -> None:
+        self._exact = _listed(problem.pytorch(*(a.float() if a.is_floating_point() else a for a in args)))
+        eager = _listed(problem.pytorch(*args))
+        self._types = [(result.shape, result.dtype) for result in eager]
+        self._tolerances = [
+            max(_LEAST_TOLERANCE, torch.finfo(result.dtype).eps, 2 * _worst_error(result, exact))
+            for result, exact in zip(eager, self._exact, strict=True)
+        ]
+
+    def check(self, returned: Any) -> None:
+        results = _listed(returned)
+        if (types := [(result.shape, result.dtype) for result in results]) != self._types:
+            raise WrongResult(f"the results are {types}, not {self._types}")
+        for position, (result, tolerance) in enumerate(zip(results, self._tolerances, strict=True)):
+            if not (error := _worst_error(result, self._exact[position])) <= tolerance:
+                raise WrongResult(f"result {position} is off by {error:.2g}, of {tolerance:.2g} allowed")
+
+
+def _listed(returned: Any) -> list[torch.Tensor]:
+    return list(returned) if isinstance(returned, tuple | list) else [returned]
+
+
+def _worst_error(result: torch.Tensor, exact: torch.Tensor) -> float:
+    exact = exact.float()
+    size = exact.abs()
+    size += size.mean(-1, keepdim=True) + torch.finfo(size.dtype).tiny
+    return (result.float() - exact).abs_().div_(size).max().item()
