@@ -12,6 +12,8 @@ from typing import Any, NamedTuple, Self
 from tilewright.compiler.diagnostics import Span
 from tilewright.compiler.ir.types import ScalarType, TensorType, Type
 
+_ORDER_GAP = 2**32  # between the orders of ops that are appended
+
 
 class Use(NamedTuple):
     op: Op
@@ -108,7 +110,7 @@ class Op:
         self._block: Block | None = None
         self.previous: Op | None = None
         self.next: Op | None = None
-        self._order = 0.0
+        self._order = 0
 
     def __repr__(self) -> str:
         return f"<{self.name} {self.results} at {self.span}>"
@@ -195,9 +197,8 @@ class Op:
         inner = {region for op in ops for region in op.regions}
         return list(dict.fromkeys(v for op in ops for v in op.operands if v.block not in inner))
 
-    def order(self) -> float:
+    def order(self) -> int:
         """Sorts the ops of one block, until the next insertion."""
-        self.block.ensure_order()
         return self._order
 
     def is_before(self, other: Op) -> bool:
@@ -245,7 +246,6 @@ class Block:
         self.parent: Op | None = None
         self.first: Op | None = None
         self.last: Op | None = None
-        self._ordered = True
 
     def __iter__(self) -> Iterator[Op]:
         """The ops that are here now; one that leaves the block meanwhile is skipped."""
@@ -281,10 +281,7 @@ class Block:
         op._block = self
         self.link(previous, op)
         self.link(op, before)
-        low = previous._order if previous else 0.0
-        high = before._order if before else low + 2
-        op._order = (low + high) / 2
-        self._ordered &= low < op._order < high
+        _number_from(op, previous._order if previous else 0)
 
     def link(self, first: Op | None, second: Op | None) -> None:
         if first:
@@ -296,12 +293,6 @@ class Block:
         else:
             self.last = first
 
-    def ensure_order(self) -> None:
-        if not self._ordered:
-            for order, op in enumerate(self, 1):
-                op._order = order
-            self._ordered = True
-
     def clone(self, mapping: dict[Value, Value] | None = None) -> Block:
         mapping = {} if mapping is None else mapping
         twin = Block(arg.type for arg in self.args)
@@ -309,6 +300,20 @@ class Block:
         for op in self:
             twin.insert(op.clone(mapping))
         return twin
+
+
+def _number_from(op: Op, low: int) -> None:
+    """Give `op` an order above `low`, spreading out as few of the next ops as leaves each of them room.
+
+    A run of n ops needs a range of n squared, which makes an insertion cost O(log n), amortised.
+    """
+    run, after = [op], op.next
+    while after and after._order - low <= (len(run) + 1) ** 2:
+        run.append(after)
+        after = after.next
+    gap = (after._order - low) // (len(run) + 1) if after else _ORDER_GAP
+    for position, crowded in enumerate(run, 1):
+        crowded._order = low + position * gap
 
 
 def _correspond(originals: Sequence[Value], twins: Sequence[Value], mapping: dict[Value, Value]) -> None:
