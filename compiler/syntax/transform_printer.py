@@ -16,6 +16,7 @@ _FORMATS = {
     "apply_dce": ("to %",),
     "apply_licm": ("to %",),
     "get_consumers_of_result": ("%", "[$result_number]"),
+    "get_operand": ("%", "[$operand_number]"),
     "get_result": ("%", "[$result_number]"),
     "get_producer_of_operand": ("%", "[$operand_number]"),
     "include": ("$target", "failures($failure_propagation_mode)", "(%*)"),
@@ -37,6 +38,11 @@ _FORMATS = {
         "tile_sizes $tile_sizes",
         "(mapping = $mapping)",
     ),
+}
+_FORMATS |= {
+    "structured.tile": ("%", "$tile_sizes"),
+    "structured.tile_reduction_using_scf": _FORMATS["structured.tile_reduction_using_for"],
+    "structured.tile_to_forall_op": _FORMATS["structured.tile_using_forall"],
 }
 _KEYWORDS = ("interface", "failure_propagation_mode")
 _BOOLEANS = ("fail_on_payload_too_small", "pass_through_empty_handle")  # any other True is a unit attribute

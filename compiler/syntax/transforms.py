@@ -1,8 +1,8 @@
 """Reads the ops of transform scripts, all by one loose rule.
 
-An op is a plain `Op` under today's name (`structured.tile` is `structured.tile_using_for`). Its operands are
-its handles in the order written, its results have an `OpaqueType`, and it has no tags. Its attrs hold what
-was written, whether as a keyword or in braces, as plain values; a bare word such as `use_forall` is True:
+An op is a plain `Op`. MLIR 17's tiling ops keep their names, which decide the order of results. An op's
+operands are its handles in the order written, its results have an `OpaqueType`, and it has no tags. Its attrs
+hold what was written, as a keyword or in braces, as plain values; a bare word such as `use_forall` is True:
 
     structured.match              ops: tuple[str], op_attrs: dict (to compare with tags), interface: str
     structured.tile_*, fuse       tile_sizes, num_threads, interchange: tuple[int], mapping: tuple[OpaqueAttr]
@@ -50,6 +50,7 @@ _ENUMS = {
 }
 _UNNAMED = {  # what a value with no word before it is
     "get_consumers_of_result": "result_number",
+    "get_operand": "operand_number",
     "get_producer_of_operand": "operand_number",
     "get_result": "result_number",
     "match.operation_name": "op_names",

@@ -121,11 +121,8 @@ OLD_NAMES = {
     "tensor.pack": "linalg.pack",
     "tensor.unpack": "linalg.unpack",
     "transform.split_handles": "transform.split_handle",
-    "transform.structured.tile": "transform.structured.tile_using_for",
-    "transform.structured.tile_to_scf_for": "transform.structured.tile_using_for",
-    "transform.structured.tile_to_forall_op": "transform.structured.tile_using_forall",
-    "transform.structured.tile_to_foreach_thread_op": "transform.structured.tile_using_forall",
-    "transform.structured.tile_reduction_using_scf": "transform.structured.tile_reduction_using_for",
+    "transform.structured.tile_to_scf_for": "transform.structured.tile",
+    "transform.structured.tile_to_foreach_thread_op": "transform.structured.tile_to_forall_op",
 }
 
 _TODAY = {

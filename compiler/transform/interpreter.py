@@ -10,10 +10,11 @@ from tilewright.compiler.ir.core import Block, Op
 from tilewright.compiler.passes.cleanup import remove_dead_ops
 from tilewright.compiler.syntax.module import Module, modules_in
 from tilewright.compiler.transform import cleanups, navigation, rewrites
-from tilewright.compiler.transform.state import Handler, NotApplicable, Payload, State, setting, spelled_name
+from tilewright.compiler.transform.state import Handler, NotApplicable, Payload, State, setting
 
 ENTRY_POINT = "__transform_main"
 _DEEPEST_INCLUDE = 64
+_SINCE_18 = (".tile_using_for", ".tile_using_forall", ".tile_reduction_using_for")
 
 
 def apply_transforms(module: Module, script: Module | None = None) -> None:
@@ -54,10 +55,8 @@ def _library(entry: Op, scripts: Sequence[Op]) -> dict[str, Op]:
 
 
 def _is_legacy(entry: Op) -> bool:
-    """MLIR 17 starts at a `transform.sequence`, and has no `tile_using_for` or `tile_using_forall`."""
-    return entry.name == "transform.sequence" and not any(
-        "tile_using" in spelled_name(op) for op in entry.walk()
-    )
+    """MLIR 17 starts at a `transform.sequence`, and has none of the later names."""
+    return entry.name == "transform.sequence" and not any(op.name.endswith(_SINCE_18) for op in entry.walk())
 
 
 def _remove_scripts(module: Module) -> None:

@@ -107,10 +107,7 @@ def _get_parent_for(state: State, step: Op) -> list[Payload]:
 
 
 def _numbered(step: Op, op: Op, values: Sequence[Value], kind: str) -> Value:
-    # The parser calls a bare list `tile_sizes`, unless the op's name ends in `operand`.
-    listed = step.attrs.get("tile_sizes")
-    number = listed[0] if isinstance(listed, tuple) and len(listed) == 1 else step.attrs.get("result_number")
-    position = setting(step, "operand_number", int, number)
+    position = setting(step, f"{kind}_number", int)
     if not -len(values) <= position < len(values):
         raise NotApplicable(f"the {op.name} at {op.span} has no {kind} {position}", step.span)
     return values[position]
@@ -133,7 +130,7 @@ def _results(state: State, step: Op) -> list[Value]:
 
 
 def _constant(_: State, step: Op) -> list[Payload]:
-    return [[setting(step, "value", int, step.attrs.get("tile_sizes"))]]
+    return [[setting(step, "value", int)]]
 
 
 HANDLERS: dict[str, Handler] = {
@@ -142,11 +139,7 @@ HANDLERS: dict[str, Handler] = {
     "merge_handles": _merge_handles,
     "cast": lambda state, step: [state.ops(step)],
     "select": lambda state, step: [
-        [
-            op
-            for op in state.ops(step)
-            if op.name == setting(step, "op_name", str, step.attrs.get("tile_sizes"))
-        ]
+        [op for op in state.ops(step) if op.name == setting(step, "op_name", str)]
     ],
     "get_parent_op": _get_parent_op,
     "get_closest_isolated_parent": _get_closest_isolated_parent,

@@ -15,17 +15,9 @@ from tilewright.compiler.passes.rewrite import Rewriter
 from tilewright.compiler.tiling import split, tile
 from tilewright.compiler.tiling.fuse import fuse_uses
 from tilewright.compiler.tiling.structured import interchange, set_indexing
-from tilewright.compiler.transform.state import (
-    Handler,
-    NotApplicable,
-    Payload,
-    State,
-    applied,
-    integers,
-    spelled_name,
-)
+from tilewright.compiler.transform.state import Handler, NotApplicable, Payload, State, applied, integers
 
-_LOOP_FIRST = ("tile_to_forall_op", "tile_to_foreach_thread_op", "tile_reduction_using_scf")
+_LOOP_FIRST = ("tile_to_forall_op", "tile_reduction_using_scf")
 """The older names of ops that returned their loop first, not last."""
 
 
@@ -93,7 +85,7 @@ def _on_each(rewrite: Callable[[_Target], Sequence[Payload]]) -> Handler:
 
 
 def _has_loop_first(step: Op) -> bool:
-    return spelled_name(step).endswith(_LOOP_FIRST)
+    return step.name.endswith(_LOOP_FIRST)
 
 
 def _tile_using_forall(target: _Target) -> list[Payload]:
@@ -190,6 +182,9 @@ def _consumers_first(producers: list[Op]) -> Iterator[Op]:
 HANDLERS: dict[str, Handler] = {
     "structured.tile_using_forall": _on_each(_tile_using_forall),
     "structured.tile_using_for": _on_each(_tile_using_for),
+    "structured.tile": _on_each(_tile_using_for),
+    "structured.tile_to_forall_op": _on_each(_tile_using_forall),
+    "structured.tile_reduction_using_scf": _on_each(_tile_reduction),
     "structured.fuse": _on_each(_fuse),
     "structured.fuse_into_containing_op": _fuse_into_containing_op,
     "structured.tile_reduction_using_for": _on_each(_tile_reduction),

@@ -45,11 +45,6 @@ def setting(step: Op, key: str, kind: type[T], default: T | None = None) -> T:
     return value
 
 
-def spelled_name(step: Op) -> str:
-    """The name in the source: the parser gives an op today's, but older ones order results otherwise."""
-    return step.span.source.text[step.span.start : step.span.end].strip('"') if step.span else step.name
-
-
 def integers(step: Op, key: str) -> list[int]:
     entries = setting(step, key, tuple, ())
     if key in step.static_lists or not all(type(entry) is int for entry in entries):

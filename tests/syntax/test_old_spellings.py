@@ -154,12 +154,12 @@ def test_every_old_name_leads_to_an_op_of_today():
     assert {name for name in (OLD_NAMES | STANDARD_OPS).values() if "transform." not in name} <= set(SHAPES)
 
 
-def test_scripts_of_mlir_17_get_todays_names():
+def test_scripts_of_mlir_17_print_as_that_version_reads_them():
     module = parse("""transform.sequence failures(propagate) { ^bb0(%root: !pdl.operation):
         %a, %b = transform.structured.tile_to_forall_op %root num_threads [2]
         %c, %d = transform.structured.tile %b [0, 4] {interchange = [1, 0]}
     }""")
-    assert re.findall(r"structured\.(\w+) %\w+ (\w+)", str(module)) == [
-        ("tile_using_forall", "num_threads"),
-        ("tile_using_for", "tile_sizes"),
+    assert re.findall(r"structured\.(\w+) %\w+ (\w*)", str(module)) == [
+        ("tile_to_forall_op", "num_threads"),
+        ("tile", ""),
     ]

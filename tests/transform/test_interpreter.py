@@ -281,6 +281,7 @@ def test_upstream_makes_the_same_loops(program, steps, expected):
 def test_each_spelling_orders_its_results_as_its_version_did(step, expected):
     text = legacy_script(MATMUL, step, "%inner, %k = structured.tile %t [0, 0, 2]")
     assert outline(transformed(LAYER, text)) == expected
+    assert outline(transformed(LAYER, str(parse(text)))) == expected
 
 
 def test_a_fill_stays_outside_a_loop_that_accumulates_into_it():
