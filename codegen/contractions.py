@@ -25,6 +25,7 @@ class Dotting(Reduction):
         super().__init__(storage, op)
         self.factors = [contraction.left, contraction.right]
         self.sides = [sorted(contraction.rows), sorted(contraction.columns)]
+        self.contraction = contraction
         self.width, self.tf32 = contraction.operand_bytes, tf32
         self.depth_loop = max(self.reduced, key=lambda loop: (padded(self.extents[loop]), loop))
 
@@ -41,14 +42,15 @@ class Dotting(Reduction):
             sizes[max(self.sides[lanes.index(max(lanes))], key=sizes.__getitem__)] //= 2
         extent, schedule = self.extents[self.depth_loop], self.sweeps.schedule
         shallowest = MIN_DOT_SIZE * (2 if self.factors[0].type is I8 else 1)
-        preferred = (
-            _MAX_SIDE if extent in self.sweeps.held else min(_STEP_BYTES // self.width, schedule.chunk // 4)
-        )
+        # Triton pipelines only the innermost loop, which should be the one around a short dot.
+        is_short = self.op.parent is not self.storage.dispatch and padded(extent) <= _MAX_SIDE
+        is_whole = is_short or extent in self.sweeps.held
+        preferred = _MAX_SIDE if is_whole else min(_STEP_BYTES // self.width, schedule.chunk // 4)
         depth = max(shallowest, min(padded(extent), preferred))
         while depth >= shallowest and sum(lanes) * depth * self.width > schedule.stage_bytes:
             depth //= 2
         sizes[self.depth_loop] = depth
-        return sizes if depth >= shallowest and min(lanes) >= MIN_DOT_SIZE else []
+        return sizes if depth >= shallowest and self.contraction.suits_dot(*lanes) else []
 
     def fold(self, at: At) -> dict[int, Block]:
         blocks, factors = self.blocks, self.factors

@@ -20,6 +20,11 @@ class Contraction:
     rows: frozenset[int]  # the kept loops that only `left` varies along
     columns: frozenset[int]  # and only `right`
 
+    def suits_dot(self, rows: int, columns: int) -> bool:
+        """Tensor cores pay even if most of their rows idle; f32 has none to gain by that."""
+        fewest = 2 if self.operand_bytes == 2 else MIN_DOT_SIZE
+        return min(rows, columns) >= fewest and max(rows, columns) >= MIN_DOT_SIZE
+
     @property
     def operand_bytes(self) -> int:
         """Of the type that the factors are multiplied in: widening a product's factors is exact."""

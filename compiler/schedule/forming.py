@@ -3,157 +3,169 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
-from tilewright.compiler.analysis.reductions import Combiner, combiner_of
-from tilewright.compiler.analysis.sizes import Sizes
-from tilewright.compiler.ir.affine import Expr
+from tilewright.compiler.analysis.bounds import simplify
+from tilewright.compiler.ir.affine import ZERO, Expr, minimum
 from tilewright.compiler.ir.builder import Builder, parallel_insert
-from tilewright.compiler.ir.core import Index, Op, Value
-from tilewright.compiler.ir.ops import Forall, Structured
+from tilewright.compiler.ir.core import Index, Value
+from tilewright.compiler.ir.ops import For, Forall, Slice
 from tilewright.compiler.schedule.buffers import empty_like
-from tilewright.compiler.schedule.graph import MERGE, Node
+from tilewright.compiler.schedule.graph import Node
 from tilewright.compiler.schedule.groups import Dimension, Group
+from tilewright.compiler.schedule.masks import live_stretches
+from tilewright.compiler.schedule.streaming import Accumulator, Ranges, advance, merge, result_part, settle
 from tilewright.compiler.schedule.tiles import Tiling
 from tilewright.compiler.tiling.fuse import fuse_uses
-from tilewright.compiler.tiling.loops import Tile, tiled_for, tiled_forall
-from tilewright.compiler.tiling.reductions import identity_init, merge_partials
-from tilewright.compiler.tiling.structured import tile_structured
-
-Ranges = dict[Dimension, tuple[Index, Index]]  # the offset and size of a tile, along the tiled dimensions
+from tilewright.compiler.tiling.loops import Tile, tiled_forall
 
 
-class _Output:
-    """A result that the dispatch stores: whole, or as one partial result for each tile that it reduces."""
-
-    def __init__(
-        self, builder: Builder, group: Group, node: Node, value: Value, counts: dict[Dimension, Index]
-    ) -> None:
-        sizes = group.setting.sizes
-        self.node, self.value, self.sizes = node, value, sizes
-        self.split = [dim for dim in counts if node.reduces(dim.loops[node])]
-        self.extents = [builder.materialize(extent) for extent in node.extents]
-        self.shape = [builder.materialize(size) for size in sizes.shape(value)]
-        if self.split:
-            self.init = builder.empty(
-                [*(counts[dim] for dim in self.split), *self.shape], value.element.widened
-            )
-        else:
-            self.init = empty_like(builder, value, sizes)
-
-    @property
-    def combiner(self) -> Combiner:
-        combiner = combiner_of(self.node.op, 0)
-        assert combiner is not None
-        return combiner
-
-    def part(self, ranges: Ranges) -> Tile:
-        by_loop: dict[int | None, tuple[Index, Index]] = {
-            dim.loops[self.node]: r for dim, r in ranges.items()
-        }
-        loops = self.node.op.result_maps[self.value.position].positions
-        found = [by_loop.get(loop, (0, size)) for loop, size in zip(loops, self.shape, strict=True)]
-        return Tile([offset for offset, _ in found], [size for _, size in found])
-
-    def start(self, builder: Builder, ranges: Ranges) -> Value:
-        return identity_init(builder, self.combiner, self.part(ranges).sizes, self.value.element.widened)
-
-    def tile(self, builder: Builder, ranges: Ranges, accumulated: Value | None = None) -> Value:
-        if not self.split:
-            return builder.extract_slice(self.value, *self.part(ranges))
-        tile = Tile([0] * len(self.extents), list(self.extents))
-        for dim, (offset, size) in ranges.items():
-            tile.offsets[dim.loops[self.node]], tile.sizes[dim.loops[self.node]] = offset, size
-        wide = _with_wide_accumulator(builder, self.node.op, self.combiner, self.sizes)
-        partial = tile_structured(builder, wide, tile, [accumulated or self.start(builder, ranges)])
-        assert isinstance(partial, Structured), partial
-        wide.erase()
-        return partial.result
-
-    def finish(self, builder: Builder, stored: Value) -> Value:
-        if not self.split:
-            return stored
-        (merged,) = merge_partials(builder, self.node.op, [stored], range(len(self.split)))
-        merge = merged.op
-        while merge is not None and not (isinstance(merge, Structured) and merge.reduction_loops):
-            merge = merge.operands[0].op
-        if merge is not None:
-            merge.tags[MERGE] = True
-        return merged
+class _Output(NamedTuple):
+    node: Node
+    value: Value
 
 
 def form_dispatch(group: Group, tiling: Tiling, stored: Collection[Value]) -> Forall:
     """The forall goes at the end of the block, and takes over the uses of the `stored` results."""
-    sizes, last = group.setting.sizes, group.ops[-1]
-    builder = Builder(last.block, last.block.terminator, last.span)
-    spans = {dim: size * (tiling.steps if dim is tiling.band else 1) for dim, size in tiling.tiles.items()}
-    extents = {dim: builder.materialize(dim.extent) for dim in spans}
-    counts = {dim: builder.compute(Expr.ceildiv, extents[dim], span) for dim, span in spans.items()}
-    outputs = [
-        _Output(builder, group, n, v, counts) for n in group.nodes for v in n.op.results if v in stored
-    ]
-    loop, tile = tiled_forall(
-        builder, sizes, list(extents.values()), list(spans.values()), [o.init for o in outputs]
-    )
-
-    body = Builder.before(loop.body.terminator)
-    ranges = dict(zip(spans, zip(*tile, strict=True), strict=True))
-    counters = dict(zip(spans, loop.induction_vars, strict=False))
-    if tiling.band is None:
-        tiles = [output.tile(body, ranges) for output in outputs]
-    else:
-        tiles = _walk_band(body, outputs, ranges, tiling.band, tiling.tiles[tiling.band])
-    for output, computed, shared_out in zip(outputs, tiles, loop.carried, strict=True):
-        part, slots = output.part(ranges), [counters[dim] for dim in output.split]
-        parallel_insert(computed, shared_out, [*slots, *part.offsets], [*(1 for _ in slots), *part.sizes])
-
-    for op in reversed(group.ops):
-        fuse_uses(op, loop, sizes, yield_outside_uses=False, innermost=True)
-    for output, result in zip(outputs, loop.results, strict=True):
-        result.name = "partials" if output.split else output.value.name
-        output.value.replace_uses(output.finish(builder, result))
-    return loop
+    return _Forming(group, tiling, stored).run()
 
 
-def _walk_band(
-    builder: Builder, outputs: Sequence[_Output], ranges: Ranges, band: Dimension, step: int
-) -> list[Value]:
-    """The outputs' tiles, made a step at a time: reductions along `band` accumulate, the others fill up."""
-    inits = [
-        output.start(builder, ranges)
-        if band in output.split
-        else builder.empty(output.part(ranges).sizes, output.init.element)
-        for output in outputs
-    ]
-    loop, offset, size = tiled_for(builder, outputs[0].sizes, ranges[band][1], step, inits)
-    body = Builder.before(loop.body.terminator)
-    stepped = ranges | {band: (body.compute(Expr.__add__, ranges[band][0], offset), size)}
-    within: Ranges = {dim: (0, whole) for dim, (_, whole) in ranges.items()} | {band: (offset, size)}
-    loop.body.terminator.set_operands(
-        output.tile(body, stepped, carried)
-        if band in output.split
-        else body.insert_slice(output.tile(body, stepped), carried, *output.part(within))
-        for output, carried in zip(outputs, loop.carried, strict=True)
-    )
-    return loop.results
+class _Forming:
+    def __init__(self, group: Group, tiling: Tiling, stored: Collection[Value]) -> None:
+        self.group, self.tiling, self.setting, self.sizes = group, tiling, group.setting, group.setting.sizes
+        nodes = sorted(group.nodes, key=lambda node: node.op.order())
+        cut = [*tiling.tiles, *filter(None, [tiling.stream])]
+        self.accumulators: list[Accumulator] = []
+        for node in nodes:
+            if any(node in dim.loops and node.reduces(dim.loops[node]) for dim in cut):
+                self.accumulators.append(Accumulator(node, self.setting, self.accumulators))
+        self.partial = self.accumulators if tiling.is_split else []
+        whole = [node for node in nodes if all(node is not accumulator.node for accumulator in self.partial)]
+        self.outputs = [
+            _Output(node, value) for node in whole for value in node.op.results if value in stored
+        ]
 
+    def run(self) -> Forall:
+        last, tiles = self.group.ops[-1], self.tiling.tiles
+        builder = Builder(last.block, last.block.terminator, last.span)
+        extents = {dim: builder.materialize(dim.extent) for dim in tiles}
+        inits = [empty_like(builder, output.value, self.sizes) for output in self.outputs]
+        for accumulator in self.partial:
+            counts = [
+                builder.compute(Expr.ceildiv, extents[dim], tiles[dim]) for dim in self._split(accumulator)
+            ]
+            inits.append(builder.empty([*counts, *accumulator.part(builder, {}).sizes], accumulator.type))
+        loop, tile = tiled_forall(builder, self.sizes, list(extents.values()), list(tiles.values()), inits)
+        finished = self._fill(loop, dict(zip(tiles, zip(*tile, strict=True), strict=True)))
 
-def _with_wide_accumulator(builder: Builder, op: Structured, combiner: Combiner, sizes: Sizes) -> Structured:
-    """A copy of a reduction that does not round its result to a narrow float."""
-    wide = combiner.type.widened
+        for op in reversed(self.group.ops):
+            if op.results[0] in finished:
+                self._redirect(loop, op.result, *finished[op.result])
+            else:
+                fuse_uses(op, loop, self.sizes, yield_outside_uses=False, innermost=True)
+        for output, result in zip(self.outputs, loop.results, strict=False):
+            result.name = output.value.name
+            output.value.replace_uses(result)
+        partials = dict(zip(self.partial, loop.results[len(self.outputs) :], strict=True))
+        for accumulator, merged in merge(builder, partials, tiles).items():
+            partials[accumulator].name = "partials"
+            accumulator.op.result.replace_uses(merged)
+        return loop
 
-    def body(inner: Builder, args: Sequence[Value]) -> list[Value]:
-        mapping = dict(zip(op.body.args, args, strict=True))
-        step: Op | None = op.yielded[0].op
-        assert step is not None
-        for original in list(op.body)[:-1]:
-            if original is not step:
-                inner.insert(original.clone(mapping))
-        term = mapping.get(combiner.term, combiner.term)
-        term = term if wide is combiner.type else inner.scalar("arith.extf", term, type=wide)
-        return [inner.scalar(step.name, args[-1], term)]
+    def _split(self, accumulator: Accumulator) -> list[Dimension]:
+        return [dim for dim in self.tiling.tiles if accumulator.reduces(dim)]
 
-    widened = builder.generic(
-        op.inputs, [empty_like(builder, op.result, sizes, wide)], op.maps, op.iterators, body
-    )
-    widened.span, widened.result.name = op.span, op.result.name
-    return widened
+    def _part(self, builder: Builder, output: _Output, ranges: Ranges) -> Tile:
+        return result_part(builder, output.node, output.value, ranges, self.setting)
+
+    def _fill(self, loop: Forall, ranges: Ranges) -> dict[Value, tuple[Value, Tile]]:
+        """Write the body's outputs. Returns the tile, and its place, of each reduction finished in the body."""
+        body, is_split = Builder.before(loop.body.terminator), self.tiling.is_split
+        places = {accumulator: accumulator.part(body, ranges) for accumulator in self.accumulators}
+        state = {a: a.start(body, ranges, from_init=not is_split) for a in self.accumulators}
+        tiles: dict[_Output, Value] = {}
+        if self.tiling.stream:
+            state, tiles = self._walk(
+                body, self.tiling.stream, ranges, state, self.outputs if is_split else []
+            )
+        else:
+            state = advance(body, state, ranges, None, ranges)
+        finished = {} if is_split else settle(body, state)
+
+        for output, shared_out in zip(self.outputs, loop.carried, strict=False):
+            part = self._part(body, output, ranges)
+            parallel_insert(tiles.get(output) or body.extract_slice(output.value, *part), shared_out, *part)
+        counters = dict(zip(self.tiling.tiles, loop.induction_vars, strict=False))
+        for accumulator, shared_out in zip(self.partial, loop.carried[len(self.outputs) :], strict=True):
+            part, slots = places[accumulator], [counters[dim] for dim in self._split(accumulator)]
+            parallel_insert(
+                state[accumulator], shared_out, [*slots, *part.offsets], [1] * len(slots) + part.sizes
+            )
+        return {accumulator.op.result: (tile, places[accumulator]) for accumulator, tile in finished.items()}
+
+    def _walk(
+        self,
+        builder: Builder,
+        stream: Dimension,
+        ranges: Ranges,
+        state: dict[Accumulator, Value],
+        outputs: Sequence[_Output],
+    ) -> tuple[dict[Accumulator, Value], dict[_Output, Value]]:
+        """Step along `stream`: reductions along it accumulate, and the tiles of other results fill up."""
+        ranges = {stream: (0, builder.materialize(stream.extent))} | ranges
+        carried = [
+            *state.values(),
+            *(builder.empty(self._part(builder, o, ranges).sizes, o.value.element) for o in outputs),
+        ]
+        stretches = [(ZERO, self.sizes.of(ranges[stream][1]).ceildiv(self.tiling.step))]
+        if not outputs and all(accumulator.reduces(stream) for accumulator in state):
+            stretches = live_stretches(self.accumulators, stream, ranges, self.tiling.step, self.sizes)
+        for first, last in stretches:
+            loop = builder.for_loop(builder.materialize(first), builder.materialize(last), 1, carried)
+            loop.induction_vars[0].name = "step"
+            loop.body.terminator.set_operands(self._step(loop, stream, ranges, outputs))
+            carried = loop.results
+        return dict(zip(state, carried, strict=False)), dict(zip(outputs, carried[len(state) :], strict=True))
+
+    def _step(self, loop: For, stream: Dimension, ranges: Ranges, outputs: Sequence[_Output]) -> list[Value]:
+        body, (start, length) = Builder.before(loop.body.terminator), self.sizes.each(ranges[stream])
+        done = self.sizes.of(loop.induction_vars[0]) * self.tiling.step
+        size = simplify(minimum(self.tiling.step, length - done))
+
+        def along(others: Ranges, offset: Expr, size: Expr) -> Ranges:
+            return others | {stream: (body.materialize(offset), body.materialize(size))}
+
+        here = along(ranges, start + done, size)
+        within = along({dim: (0, whole) for dim, (_, whole) in ranges.items()}, done, size)
+        old = dict(zip(self.accumulators, loop.carried, strict=False))
+        state = {a: value if a.reduces(stream) else a.start(body, here) for a, value in old.items()}
+        new = advance(body, state, here, along(ranges, start, done), along(ranges, start, done + size))
+        yielded = [
+            new[a] if a.reduces(stream) else body.insert_slice(new[a], old[a], *a.part(body, within))
+            for a in old
+        ]
+        for output, tile in zip(outputs, loop.carried[len(old) :], strict=True):
+            computed = body.extract_slice(output.value, *self._part(body, output, here))
+            yielded.append(body.insert_slice(computed, tile, *self._part(body, output, within)))
+        return yielded
+
+    def _redirect(self, loop: Forall, result: Value, tile: Value, place: Tile) -> None:
+        """What the body reads of `result` lies within `tile`."""
+        for use in [use for use in result.uses if loop.contains(use.op)]:
+            user, builder = use.op, Builder.before(use.op)
+            if not isinstance(user, Slice) or user.name != "tensor.extract_slice":
+                user.set_operand(use.position, builder.cast(tile, result.type))
+            elif not user.result.uses:
+                user.erase()
+            else:
+                pairs = zip(self.sizes.each(user.offsets), self.sizes.each(place.offsets), strict=True)
+                offsets: list[Index] = [
+                    builder.materialize(simplify(ours - theirs)) for ours, theirs in pairs
+                ]
+                is_all = not any(offsets) and self.sizes.shape(user.result) == self.sizes.shape(tile)
+                part = (
+                    tile
+                    if is_all
+                    else builder.extract_slice(tile, offsets, user.sizes, user.strides, user.kept_dims)
+                )
+                user.replace([builder.cast(part, user.result.type)])

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from tilewright.compiler.analysis.contractions import MIN_DOT_SIZE, Contraction, contraction_of
+from tilewright.compiler.analysis.contractions import Contraction, contraction_of
 from tilewright.compiler.analysis.footprint import estimate, estimated_bytes, padded
 from tilewright.compiler.analysis.reductions import combiners_of
 from tilewright.compiler.analysis.sizes import Shape, Sizes
@@ -24,6 +24,7 @@ Loops = tuple[int | None, ...]
 MERGE = "tilewright.merge"  # tags the op that merges a split reduction, which is not split again
 _CHEAP_PROLOGUE = 6  # instructions that a contraction may repeat for each tile
 _DOT_POINTS_PER_BYTE = 50
+_FEW_PARTIALS = 1024
 
 
 @dataclass(eq=False)
@@ -38,11 +39,12 @@ class Node:
     def contraction(self) -> Contraction | None:
         """Set if the op is large enough on both sides to be a dot."""
         found = contraction_of(self.op)
-        sides = (found.rows, found.columns) if found else ()
-        is_wide = all(
-            math.prod(padded(self.extents[loop]) for loop in side) >= MIN_DOT_SIZE for side in sides
-        )
-        return found if is_wide else None
+        if found is None:
+            return None
+        sides = [
+            math.prod(padded(self.extents[loop]) for loop in side) for side in (found.rows, found.columns)
+        ]
+        return found if found.suits_dot(*sides) else None
 
     @cached_property
     def points(self) -> int:
@@ -62,14 +64,16 @@ class Node:
         op = self.op
         if not all(map.is_projected_permutation for map in op.result_maps):
             return []
-        may_split = (
-            len(op.results) == 1 and not self.contraction and MERGE not in op.tags and combiners_of(op)
-        )
+        may_split = len(op.results) == 1 and MERGE not in op.tags and combiners_of(op)
         return [
             loop
             for loop in range(op.num_loops)
             if may_split or all(loop in m.positions for m in op.result_maps)
         ]
+
+    @property
+    def kept_loops(self) -> list[int]:
+        return [loop for loop in range(self.op.num_loops) if not self.reduces(loop)]
 
     def reduces(self, loop: int) -> bool:
         return loop not in self.op.result_maps[0].positions
@@ -101,8 +105,10 @@ class Graph:
 
     def _is_recomputed(self, op: Structured, weight: int) -> bool:
         """Whether each reader computes its own elements of `op`, so that they are never stored."""
-        if not op.is_elementwise or STORED in op.tags or not self.in_memory.isdisjoint(op.results):
+        if STORED in op.tags or not self.in_memory.isdisjoint(op.results):
             return False
+        if not op.is_elementwise:  # each reader merges a few partial results sooner than a launch would
+            return MERGE in op.tags and math.prod(map(estimate, self.sizes.extents(op))) <= _FEW_PARTIALS
         readers = list(_readers(op))
         if not readers or weight > MAX_LAZY_OPS:
             return False
@@ -173,3 +179,9 @@ def _readers(op: Op) -> Iterator[tuple[Op, bool]]:
             elif user not in seen:
                 seen.add(user)
                 pending += user.results
+
+
+def name_of(op: Op) -> str:
+    """The op as a user knows it."""
+    name = f"{op.results[0]!r}" if op.results and op.results[0].name else op.name
+    return f"{name} (line {op.span.line})" if op.span else name

@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import graphlib
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterator
 
 from tilewright.compiler.analysis.footprint import estimated_bytes
 from tilewright.compiler.diagnostics import Refusal
-from tilewright.compiler.ir.core import Op, Value
-from tilewright.compiler.schedule.graph import Graph, Loops, Node
-from tilewright.compiler.schedule.groups import Dimension, Group, Setting
+from tilewright.compiler.ir.core import Op
+from tilewright.compiler.schedule.graph import Graph, Loops, Node, name_of
+from tilewright.compiler.schedule.groups import Group, Setting
+from tilewright.compiler.schedule.joining import Shared, joined
 
-_MAX_OPS = 160
-_MAX_CONTRACTIONS = 2
-_DOMINANT = 8  # a group with this many times another's work does not give up a dimension for it
+_LARGE_SHARE = 8  # an input is worth sharing if it is at least this fraction of a group's work
 _SIBLINGS_TRIED = 4
-
-Matches = Callable[[Dimension, Dimension], bool]
 
 
 class _Vertex:
@@ -89,28 +86,25 @@ class Grouping:
             for key, node, loops in list(self._common_ground(vertex.group)):
                 for other, other_loops in earlier.setdefault(key, [])[-_SIBLINGS_TRIED:]:
                     first, second = self._vertices[other.op], self._vertices[node.op]
-                    pairs = {pair for pair in zip(other_loops, loops, strict=True) if None not in pair}
-
-                    def matches(a: Dimension, b: Dimension) -> bool:
-                        return (a.loops[other], b.loops[node]) in pairs  # noqa: B023
-
-                    if first is not second and len(pairs) == len(loops):
-                        self._merge(first, second, matches)
+                    if first is not second and None not in (*loops, *other_loops):
+                        self._merge(
+                            first, second, Shared(other, node, set(zip(other_loops, loops, strict=True)))
+                        )
                 earlier[key].append((node, loops))
 
     def _common_ground(self, group: Group) -> Iterator[tuple[Hashable, Node, Loops]]:
         """What another group may share with this one: a large input, or else just the iteration space."""
         for node in group.nodes:
             for tensor, loops in node.reads:
-                if 4 * _DOMINANT * estimated_bytes(tensor, self.setting.sizes) >= 4 * group.work:
+                if _LARGE_SHARE * estimated_bytes(tensor, self.setting.sizes) >= group.work:
                     yield tensor, node, loops
         node = max(group.nodes, key=lambda node: node.work)
         yield (node.extents, node.op.iterators), node, tuple(range(node.op.num_loops))
 
-    def _merge(self, first: _Vertex, second: _Vertex, matches: Matches | None) -> str | None:
+    def _merge(self, first: _Vertex, second: _Vertex, shared: Shared | None) -> str | None:
         """Make one vertex of the two, or say why not."""
         assert first.group and second.group
-        merged = _joined(first.group, second.group, matches)
+        merged = joined(first.group, second.group, shared)
         if isinstance(merged, str):
             return merged
         if _has_detour(first, second) or _has_detour(second, first):
@@ -124,12 +118,6 @@ class Grouping:
             del user.before[second]
             _link(first, user)
         return None
-
-
-def name_of(op: Op) -> str:
-    """The op as a user knows it."""
-    name = f"{op.results[0]!r}" if op.results and op.results[0].name else op.name
-    return f"{name} (line {op.span.line})" if op.span else name
 
 
 def _link(source: _Vertex, user: _Vertex) -> None:
@@ -148,58 +136,3 @@ def _has_detour(start: _Vertex, end: _Vertex) -> bool:
             pending += [user for user in vertex.after if user not in seen]
             seen.update(vertex.after)
     return False
-
-
-def _edges(producers: Iterable[Node], consumers: Iterable[Node]) -> list[tuple[Node, Value, Node, Loops]]:
-    by_op: dict[Op | None, Node] = {node.op: node for node in producers}
-    return [
-        (by_op[value.op], value, consumer, loops)
-        for consumer in consumers
-        for value, loops in consumer.reads
-        if value.op in by_op
-    ]
-
-
-def _joined(first: Group, second: Group, matches: Matches | None) -> Group | str:
-    edges = _edges(first.nodes, second.nodes) + _edges(second.nodes, first.nodes)
-    if any(None in loops or len(set(loops)) < len(loops) for *_, loops in edges):
-        return "it is read through a reshape, a window or computed indices"
-    if len(first.ops) + len(second.ops) > _MAX_OPS:
-        return "the kernel is long enough already"
-
-    def is_aligned(dim: dict[Node, int]) -> bool:
-        return all(
-            (dim[producer], dim[consumer])
-            in zip(producer.op.result_maps[value.position].positions, loops, strict=True)
-            for producer, value, consumer, loops in edges
-        )
-
-    pairs = [(a, b) for a in first.dims for b in second.dims if not matches or matches(a, b)]
-    pairs = [(a, b) for a, b in pairs if is_aligned(a.loops | b.loops)]
-    group = Group(
-        first.setting, first.nodes + second.nodes, tuple(Dimension(a.loops | b.loops) for a, b in pairs)
-    )
-    kept = {dim for pair in pairs for dim in pair}
-    for large, small in ((first, second), (second, first)):
-        gives_up = any(dim not in kept and not dim.is_reduced for dim in large.dims)
-        is_tiny = group.inner(group.dims) <= group.setting.target.tile_elements and not group.dims
-        if gives_up and large.work >= _DOMINANT * small.work and not small.dot and not is_tiny:
-            return "the larger would lose a parallel dimension to the much smaller"
-    return _why_slower(group, first, second) or group
-
-
-def _why_slower(group: Group, first: Group, second: Group) -> str | None:
-    target = group.setting.target
-    if sum(node.contraction is not None for node in group.nodes) > _MAX_CONTRACTIONS:
-        return "the kernel has enough contractions already"
-    for node in group.nodes:
-        kept = [loop for loop in range(node.op.num_loops) if not node.reduces(loop)]
-        limit = 2 * target.dot_tile if node.contraction else target.resident_bytes // 16
-        if node.op.reduction_loops and group.span(node, kept, group.dims) > limit:
-            return f"one program's part of {name_of(node.op)} would not fit in registers"
-    if not group.dot and group.inner(group.dims) <= group.resident:
-        return None
-    apart = first.time(first.dims) + second.time(second.dims) + min(first.work, second.work)
-    if group.time(group.dims) > apart + target.launch_bytes:
-        return "together they would have too few programs to fill the GPU"
-    return None

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from tilewright.compiler.analysis.footprint import estimate, live_bytes, padded, power_of_two
 from tilewright.compiler.analysis.sizes import Sizes
 from tilewright.compiler.ir.affine import Expr
 from tilewright.compiler.ir.core import Op, Value
+from tilewright.compiler.online.repairs import Repair
 from tilewright.compiler.schedule.buffers import in_order
 from tilewright.compiler.schedule.graph import Node
 from tilewright.compiler.schedule.target import Target
@@ -25,6 +26,7 @@ class Setting:
     sizes: Sizes
     target: Target
     unit_strides: dict[Value, int | None]  # of each argument that is not contiguous: its densest dimension
+    repairs: dict[Op, Repair] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,10 +55,17 @@ class Group:
     setting: Setting
     nodes: tuple[Node, ...]
     dims: tuple[Dimension, ...]
+    stream: Dimension | None = None  # of some nodes only, which can walk it together before the others run
 
     @staticmethod
     def of(setting: Setting, node: Node) -> Group:
-        return Group(setting, (node,), tuple(Dimension({node: loop}) for loop in node.tileable_loops))
+        may_split = not node.contraction or node.op in setting.repairs
+        loops = [loop for loop in node.tileable_loops if may_split or not node.reduces(loop)]
+        return Group(setting, (node,), tuple(Dimension({node: loop}) for loop in loops))
+
+    @cached_property
+    def walkable(self) -> list[Dimension]:
+        return [*self.dims, *filter(None, [self.stream])]
 
     @cached_property
     def ops(self) -> list[Op]:
@@ -88,14 +97,14 @@ class Group:
                 densest = self.setting.unit_strides.get(tensor, -1)
                 if loops and densest is not None and points * _LARGE_SHARE >= node.points:
                     found.add((node, loops[densest]))
-        return [dim for dim in self.dims if not found.isdisjoint(dim.loops.items())]
+        return [dim for dim in self.walkable if not found.isdisjoint(dim.loops.items())]
 
     def inner(self, grid: Collection[Dimension]) -> int:
         """The padded size of the largest iteration space at one point of `grid`."""
         return max(self.span(node, range(node.op.num_loops), grid) for node in self.nodes)
 
     def span(self, node: Node, loops: Collection[int], grid: Collection[Dimension]) -> int:
-        tiled = {dim.loops[node] for dim in grid}
+        tiled = {dim.loops.get(node) for dim in grid}
         return math.prod(padded(node.extents[loop]) for loop in loops if loop not in tiled)
 
     def time(self, grid: Sequence[Dimension]) -> float:

@@ -10,7 +10,7 @@ from tilewright.compiler.ir.ops import Forall
 @dataclass(frozen=True)
 class Schedule:
     tiles: tuple[int, ...]  # along each of the group's dimensions, 0 for whole; empty for a forall as written
-    steps: int  # the tiles that one program walks, along a dimension that it reduces
+    step: int  # of the loop in which a program's reductions advance together; 0 if there is none
     resident: int  # the most elements in one block: a larger iteration space is looped over
     chunk: int  # the elements in a block of such a loop
     num_warps: int

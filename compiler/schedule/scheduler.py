@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Collection
+from functools import partial
 
 from tilewright.compiler.diagnostics import Refusal
 from tilewright.compiler.ir.builder import Builder
 from tilewright.compiler.ir.core import Block, Op, Value
 from tilewright.compiler.ir.ops import Forall, Function, Structured, has_effects
+from tilewright.compiler.online.rewrite import make_online
 from tilewright.compiler.schedule.buffers import assign_buffers
 from tilewright.compiler.schedule.flattening import flatten_lone_ops
 from tilewright.compiler.schedule.foralls import detach_shared_outs, serialize_unbounded
 from tilewright.compiler.schedule.forming import form_dispatch
-from tilewright.compiler.schedule.graph import Graph
-from tilewright.compiler.schedule.grouping import Grouping, name_of
+from tilewright.compiler.schedule.graph import Graph, name_of
+from tilewright.compiler.schedule.grouping import Grouping
 from tilewright.compiler.schedule.groups import Group, Setting
 from tilewright.compiler.schedule.placement import LAZY, host_blocks, is_scalar_op, place_scalars
 from tilewright.compiler.schedule.schedule import Dispatch
-from tilewright.compiler.schedule.tiles import choose_tiling, schedule_for
+from tilewright.compiler.schedule.tiles import choose_tiling, has_long_rows, schedule_for
 
 
 class Scheduler:
@@ -34,6 +36,8 @@ class Scheduler:
         _remove_dead(self.function.body)
         self._kernel_scalars = place_scalars(self.function)
         for block in host_blocks(self.function.body):
+            self.setting.repairs.update(make_online(block, self.sizes, partial(has_long_rows, self.setting)))
+            _remove_dead(block)
             flatten_lone_ops(block, self.setting)
             assign_buffers(block, self.sizes, self._kernel_scalars)
             _remove_dead(block)

@@ -15,48 +15,82 @@ from tilewright.compiler.schedule.groups import Dimension, Group, Setting, resid
 from tilewright.compiler.schedule.schedule import Schedule
 
 _MAX_THREADS = 1024
+_REACH = 12
 
 Tiles = dict[Dimension, int]
 
 
 @dataclass(frozen=True)
 class Tiling:
-    tiles: Tiles  # the dimensions that are left out stay whole
+    tiles: Tiles  # of one program; the dimensions that are left out stay whole
     resident: int
-    band: Dimension | None = None  # along which a program walks several tiles, accumulating
-    steps: int = 1
+    stream: Dimension | None = None  # which a program walks, a step at a time
+    step: int = 0
 
     @property
     def is_split(self) -> bool:
         return any(dim.is_reduced for dim in self.tiles)
 
 
+def has_long_rows(setting: Setting, op: Structured) -> bool:
+    """Whether a reduction's rows may be too long to hold, so that it is worth making it online."""
+    target, extents = setting.target, setting.sizes.extents(op)
+    length = math.prod(padded(extents[loop]) for loop in op.reduction_loops)
+    is_near_dot = any(map(contraction_of, _upstream(op)))
+    return length > (target.dot_tile if is_near_dot else target.resident_bytes // 8)
+
+
+def _upstream(op: Structured) -> list[Structured]:
+    """`op`, and a few of the ops that make its largest inputs, as far back as a reduction."""
+    found = [op]
+    for reader in found:
+        if len(found) < _REACH and (reader is op or reader.is_elementwise):
+            rank = max((tensor.rank for tensor in reader.inputs), default=0)
+            found += [
+                t.op
+                for t in reader.inputs
+                if t.rank == rank and isinstance(t.op, Structured) and t.op not in found
+            ]
+    return found
+
+
 def choose_tiling(group: Group) -> Tiling:
-    if group.dot:
-        return Tiling(_dot_tiles(group, group.dot), group.resident)
     target = group.setting.target
     parallel = [dim for dim in group.dims if not dim.is_reduced]
     gains_programs = group.time(parallel) > group.time(group.dims) + target.launch_bytes
-    # Splitting across rows is also what lets a kernel hold each row, where several ops pass over it.
-    gains_residence = (
-        len(group.nodes) > 1 and group.inner(group.dims) > 1 and group.inner(parallel) > group.resident
-    )
-    holds_row = (
-        group.inner(parallel) <= group.resident
-        and len(parallel) > 0
-        and not set(parallel) & set(group.contiguous)
-    )
-    if len(parallel) == len(group.dims) or holds_row or not (gains_programs or gains_residence):
-        return Tiling(_grown_tiles(group, parallel), group.resident)
+    stream = max((dim for dim in group.walkable if dim.is_reduced), key=lambda dim: dim.size, default=None)
+    if group.dot:
+        return _dot_tiling(group, group.dot, stream, gains_programs)
+    fits = group.inner(parallel) <= group.resident
+    holds_row = fits and parallel and set(parallel).isdisjoint(group.contiguous)
+    # Reductions both along and across rows: the rows can be held only if those across them are split.
+    gains_residence = not fits and 1 < group.inner(group.dims) <= group.resident
+    if len(parallel) < len(group.dims) and not holds_row and (gains_programs or gains_residence):
+        return _split_tiling(group)
+    tiles = _grown_tiles(group, parallel)
+    is_held = group.inner(tiles) * math.prod(tiles.values()) <= group.resident
+    if is_held or stream is None or sum(node.reduces(loop) for node, loop in stream.loops.items()) < 2:
+        return Tiling(tiles, group.resident)  # the generator loops where it must
+    # Few, wide programs leave their rows in the L2 cache for a second pass.
+    passes_again = any(node.work == group.work for node in group.nodes if node not in stream.loops)
+    block = min(group.resident // 2, target.tile_elements * (4 if passes_again else 2))
+    across = max(group.span(node, range(node.op.num_loops), [*tiles, stream]) for node in stream.loops)
+    return Tiling(tiles, block, stream, max(1, block // (across * math.prod(tiles.values()))))
 
-    tiles = _grown_tiles(group, group.dims)
+
+def _split_tiling(group: Group) -> Tiling:
+    """Each program reduces a band of several tiles, so that there are few partial results."""
+    target, tiles = group.setting.target, _grown_tiles(group, group.dims)
     block = min(group.resident, group.inner(tiles) * math.prod(tiles.values()))
     band = max((dim for dim in tiles if dim.is_reduced), key=lambda dim: dim.size / tiles[dim])
-    programs_per_sm = max(1, min(4, 4 * target.tile_elements // block))
+    programs_per_sm = max(1, min(4, group.resident // block))
     steps = min(-(-_programs(tiles) // (target.sms * programs_per_sm)), -(-band.size // tiles[band]))
-    if all(node.reduces(loop) for node, loop in band.loops.items()) and len(group.nodes) == 1:
-        return Tiling(tiles | {band: tiles[band] * steps}, target.tile_elements)  # the generator loops
-    return Tiling(tiles, group.resident, band if steps > 1 else None, steps)
+    banded = tiles | {band: tiles[band] * steps}
+    if steps == 1:
+        return Tiling(tiles, group.resident)
+    if len(group.nodes) == 1:
+        return Tiling(banded, target.tile_elements)  # the generator loops
+    return Tiling(banded, group.resident, band, tiles[band])
 
 
 def _programs(tiles: Tiles) -> int:
@@ -68,59 +102,58 @@ def _grown_tiles(group: Group, grid: Sequence[Dimension]) -> Tiles:
     target, inner = group.setting.target, group.inner(grid)
     contiguous = [dim for dim in grid if dim in group.contiguous]
     tiles = {dim: min(target.line, padded(dim.extent)) if dim in contiguous else 1 for dim in grid}
+    narrowest, smallest = target.line // 4, target.tile_elements // 8
 
     def block() -> int:
         return inner * math.prod(tiles.values())
 
-    # A narrower tile that stays in registers beats a wide one that is read again.
-    narrowest = target.line // 4
-    fits_if_narrow = inner * narrowest ** len(contiguous) <= group.resident
-    limit = group.resident if inner > 1 else target.tile_elements
-    while (
-        contiguous
-        and (block() > limit or _programs(tiles) < target.sms)
-        and (fits_if_narrow or inner == 1 or _programs(tiles) < target.sms)
-    ):
-        widest = max(contiguous, key=tiles.__getitem__)
-        if tiles[widest] <= narrowest or block() <= target.tile_elements // 8:
+    def is_too_wide() -> bool:
+        # A narrower tile that stays in registers beats a wide one that is read again.
+        room = target.tile_elements if inner == 1 else max(group.resident // 2, inner * narrowest)
+        return _programs(tiles) < target.sms or (block() > room and room <= group.resident)
+
+    while contiguous and block() > smallest and is_too_wide():
+        if tiles[widest := max(contiguous, key=tiles.__getitem__)] <= narrowest:
             break
         tiles[widest] //= 2
-    while block() < target.tile_elements:
-        if _programs(tiles) <= 2 * target.sms and block() >= target.tile_elements // 8:
+    while block() < target.tile_elements and (block() < smallest or _programs(tiles) > 2 * target.sms):
+        if not (growing := [dim for dim in reversed(grid) if tiles[dim] < padded(dim.extent)]):
             break
-        growing = [dim for dim in grid if tiles[dim] < padded(dim.extent)]
-        if not growing:
-            break
-        tiles[min(reversed(growing), key=lambda dim: tiles[dim] if dim in contiguous else math.inf)] *= 2
+        tiles[min(growing, key=lambda dim: tiles[dim] if dim in contiguous else math.inf)] *= 2
     return tiles
 
 
-def _dot_tiles(group: Group, dot: Node) -> Tiles:
+def _dot_tiling(group: Group, dot: Node, stream: Dimension | None, gains_programs: bool) -> Tiling:
     target, contraction = group.setting.target, dot.contraction
     assert contraction is not None
-    loop_sides = (contraction.rows, contraction.columns)
-    grid = [dim for dim in group.dims if not dim.is_reduced or padded(dim.extent) > target.dot_tile]
-    sides = [[dim for dim in grid if dim.loops[dot] in side] for side in loop_sides]
-    whole = [group.span(dot, side, grid) for side in loop_sides]
-    edge = target.dot_tile if contraction.operand_bytes < 4 else max(MIN_DOT_SIZE, target.dot_tile // 2)
-    widest = max(
-        group.span(node, [d for d in range(node.op.num_loops) if not node.reduces(d)], grid)
-        for node in group.nodes
-        if node.op.reduction_loops
-    )
-    edges = [max(MIN_DOT_SIZE, min(edge, edge * edge // widest))] * 2
+    if stream and padded(stream.extent) <= target.dot_tile:
+        stream = None
+    grid = [dim for dim in group.dims if not dim.is_reduced]
+    cut = [*grid, *filter(None, [stream])]
+    widest = max(group.span(node, node.kept_loops, cut) for node in group.nodes if node.op.reduction_loops)
+    side = max(MIN_DOT_SIZE, target.dot_tile // (2 if contraction.operand_bytes == 4 else 1))
+    edges = [max(MIN_DOT_SIZE, min(side, side * side // widest))] * 2
 
     def tiles_for(edges: Sequence[int]) -> Tiles:
         tiles = dict.fromkeys(grid, 1)
-        for side, room in zip(sides, (e // w for e, w in zip(edges, whole, strict=True)), strict=True):
-            for dim in sorted(side, key=lambda dim: -dim.loops[dot]):
+        for loops, edge in zip((contraction.rows, contraction.columns), edges, strict=True):
+            room = edge // group.span(dot, loops, cut)
+            for dim in sorted(
+                (dim for dim in grid if dim.loops[dot] in loops), key=lambda dim: -dim.loops[dot]
+            ):
                 tiles[dim] = max(1, min(room, padded(dim.extent)))
                 room //= tiles[dim]
         return tiles
 
-    while _programs(tiles_for(edges)) < target.sms and max(edges) > 2 * MIN_DOT_SIZE:
+    is_split = stream in group.dims and gains_programs
+    step = max(MIN_DOT_SIZE, edges[0] // 2 if widest > 1 else side) if stream else 0
+    while not is_split and _programs(tiles_for(edges)) < target.sms and max(edges) > 2 * MIN_DOT_SIZE:
         edges[edges.index(max(edges))] //= 2
-    return tiles_for(edges)
+    tiles = tiles_for(edges)
+    if stream and is_split:
+        parts = -(-2 * target.sms // _programs(tiles))
+        tiles[stream] = step * max(1, stream.size // (step * parts))
+    return Tiling(tiles, max(group.resident, MIN_DOT_SIZE**2), stream, step)
 
 
 def schedule_for(
@@ -130,7 +163,7 @@ def schedule_for(
     target, sizes = setting.target, setting.sizes
     ops = [op for op in loop.walk() if isinstance(op, Structured)]
     resident = tiling.resident if tiling else resident_elements(ops, setting)
-    chunk = min(resident, 2 * target.tile_elements)
+    chunk = resident if tiling and tiling.stream else min(resident, 2 * target.tile_elements)
 
     def block(extents: Iterable[Expr]) -> int:
         return elements if (elements := math.prod(map(padded, extents))) <= resident else chunk
@@ -149,10 +182,10 @@ def schedule_for(
         threads //= 2
     return Schedule(
         tiles=tuple(tiling.tiles.get(dim, 0) for dim in dims) if tiling else (),
-        steps=tiling.steps if tiling else 1,
+        step=tiling.step if tiling else 0,
         resident=resident,
         chunk=chunk,
         num_warps=power_of_two(min(threads, _MAX_THREADS) // target.warp_size),
         num_stages=target.stages,
-        stage_bytes=target.shared_bytes // (target.stages + 1) // max(1, len(dots)),
+        stage_bytes=target.shared_bytes // (target.stages + 1),
     )

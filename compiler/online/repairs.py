@@ -1,0 +1,116 @@
+"""How a partial sum is brought up to date when a reduction that it depends on, its pivot, moves.
+
+One rule serves a loop, where the pivot moves at each step, and a merge, where each part had its own.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from tilewright.compiler.ir.builder import Builder
+from tilewright.compiler.ir.core import Value
+from tilewright.compiler.ir.types import I64, ScalarType
+
+
+@dataclass(frozen=True)
+class Repair:
+    """The positions of a sum's inputs, by their role. With `d = y - max(y)`, its term is one of:
+
+    exp(d) * h          `scale` is the max
+    exp(d) * h * d2     `shift` is the max in d2, and `base` the sum without d2; exp(d) may be absent
+    (y - sum(y) / n)^2  `centre` is sum(y)
+    """
+
+    scale: int | None = None
+    shift: int | None = None
+    base: int | None = None
+    centre: int | None = None
+
+    @property
+    def pivots(self) -> list[int]:
+        return [position for position in (self.scale, self.shift, self.centre) if position is not None]
+
+    @property
+    def inputs(self) -> list[int]:
+        return self.pivots if self.base is None else [*self.pivots, self.base]
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How many terms a partial result has, of how many."""
+
+    count: Value
+    total: Value
+
+
+def stand_in(builder: Builder, running: Value, progress: Progress, is_sum: bool) -> Value:
+    """What a sum takes for its pivot, while that has seen only some of its terms."""
+    type = running.element
+    if is_sum:  # scaled up, so that dividing it by n gives the mean so far
+        count = builder.scalar("arith.maxsi", progress.count, builder.constant(1))
+        ratio = builder.scalar(
+            "arith.divf", _real(builder, progress.total, type), _real(builder, count, type)
+        )
+        return builder.scalar("arith.mulf", running, ratio)
+    is_empty = builder.compare("oeq", running, builder.constant(-math.inf, type))
+    return builder.scalar("arith.select", is_empty, builder.constant(0, type), running)
+
+
+def repaired(
+    builder: Builder,
+    repair: Repair,
+    partial: Value,
+    old: Mapping[int, Value],
+    new: Mapping[int, Value],
+    progress: Progress,
+) -> Value:
+    """`partial` was summed when its inputs were `old`; its pivots are to be taken as `new`.
+
+    A pivot that is not in `new` has not moved.
+    """
+    type = partial.element
+    add, multiply = (_binary(builder, name) for name in ("arith.addf", "arith.mulf"))
+
+    def moved(position: int, start: Value) -> Value:
+        return builder.scalar(
+            "arith.subf", as_float(builder, start, type), as_float(builder, new[position], type)
+        )
+
+    if repair.centre in new and repair.centre is not None:
+        start = stand_in(builder, old[repair.centre], progress, is_sum=True)
+        delta = builder.scalar(
+            "arith.divf", moved(repair.centre, start), _real(builder, progress.total, type)
+        )
+        partial = add(partial, multiply(multiply(_real(builder, progress.count, type), delta), delta))
+    if repair.shift in new and repair.shift is not None and repair.base is not None:
+        start = stand_in(builder, old[repair.shift], progress, is_sum=False)
+        partial = add(partial, multiply(moved(repair.shift, start), old[repair.base]))
+    if repair.scale in new and repair.scale is not None:
+        partial = multiply(partial, builder.scalar("math.exp", moved(repair.scale, old[repair.scale])))
+    return partial
+
+
+def settled(builder: Builder, total: Value, maxima: Mapping[int, Value]) -> Value:
+    """`y - max(y)` is NaN where the max is -inf, which the stand-in hid."""
+    for top in maxima.values():
+        is_empty = builder.compare("oeq", top, builder.constant(-math.inf, top.element))
+        total = builder.scalar("arith.select", is_empty, builder.constant(math.nan, total.element), total)
+    return total
+
+
+def as_float(builder: Builder, value: Value, type: ScalarType) -> Value:
+    if value.element is type:
+        return value
+    return builder.scalar(
+        "arith.extf" if value.element.bits < type.bits else "arith.truncf", value, type=type
+    )
+
+
+def _real(builder: Builder, index: Value, type: ScalarType) -> Value:
+    return builder.scalar("arith.sitofp", builder.scalar("arith.index_cast", index, type=I64), type=type)
+
+
+def _binary(builder: Builder, name: str) -> Callable[[Value, Value], Value]:
+    return lambda left, right: builder.scalar(name, left, right)

@@ -1,0 +1,241 @@
+"""Replaces sums over long rows that wait for a max or a mean with sums that have a `Repair`.
+
+The result means the same, up to rounding, however it is tiled; the repairs only say what may share a loop.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import reduce
+
+from tilewright.compiler.analysis.bounds import is_nonnegative
+from tilewright.compiler.analysis.reductions import Combiner, combiners_of
+from tilewright.compiler.analysis.sizes import Sizes
+from tilewright.compiler.analysis.terms import ELEMENT, OUTER, Term, Terms, TooComplex, build_generic
+from tilewright.compiler.ir.affine import Expr, dim, product
+from tilewright.compiler.ir.builder import Builder
+from tilewright.compiler.ir.core import Block, Op, Value
+from tilewright.compiler.ir.ops import Structured, constant_of
+from tilewright.compiler.online.factoring import Factoring, Product, Unfactorable
+from tilewright.compiler.online.repairs import Repair
+
+_REACH = 12  # ops between a reduction and one that depends on it
+_MAXIMA = ("arith.maximumf", "arith.maxnumf")
+
+
+def make_online(block: Block, sizes: Sizes, is_long: Callable[[Structured], bool]) -> dict[Op, Repair]:
+    """Rewrites the sums of `block` that `is_long` accepts."""
+    repairs: dict[Op, Repair] = {}
+    for op in block:
+        combiner = _single_combiner(op)
+        if isinstance(op, Structured) and combiner and combiner.name == "arith.addf" and is_long(op):
+            with suppress(Unfactorable, TooComplex):
+                _Rewrite(op, combiner, sizes, repairs).run()
+    return repairs
+
+
+def _single_combiner(op: Op | None) -> Combiner | None:
+    is_reduction = isinstance(op, Structured) and op.reduction_loops and len(op.results) == 1
+    combiners = combiners_of(op) if isinstance(op, Structured) and is_reduction else None
+    return combiners[0] if combiners else None
+
+
+class _Rewrite:
+    def __init__(self, op: Structured, combiner: Combiner, sizes: Sizes, repairs: dict[Op, Repair]) -> None:
+        self.op, self.combiner, self.sizes, self.repairs = op, combiner, sizes, repairs
+        self.extents, self.reduced = sizes.extents(op), op.reduction_loops
+        self.row = [self.extents[loop] for loop in self.reduced]
+        self.type = combiner.type.widened
+        self._waits: dict[tuple[Op, int], bool] = {}
+        self.terms = Terms(lambda producer: self._waits_for_row(producer, _REACH) or _is_cast(producer))
+        self.builder = Builder.before(op)
+        self._sums: dict[Term, Term] = {}
+
+    def run(self) -> None:
+        if not is_nonnegative(product(self.row) - 1):
+            return
+        term = self.terms.within(self.op, self.combiner.term)
+        if centre := self._centre_of(term):
+            parts = [self._sum(self.terms.convert(term, self.type), [centre], Repair(centre=0))]
+        else:
+            products = Factoring(self.terms, frozenset(self.reduced), self._is_late, self._max_of).products(
+                term
+            )
+            if not any(p.scale or p.shift for p in products):
+                return
+            parts = [self._finished(p) for p in products]
+        self._replace(reduce(lambda a, b: self.terms.apply("arith.addf", a, b), parts))
+
+    # Recognising
+
+    def _waits_for_row(self, op: Op | None, reach: int) -> bool:
+        """Whether `op` is, or is computed elementwise from, a reduction over rows as long as ours."""
+        if not isinstance(op, Structured) or reach == 0:
+            return False
+        if op.reduction_loops:
+            extents = self.sizes.extents(op)
+            return [extents[loop] for loop in op.reduction_loops] == self.row
+        if (op, reach) not in self._waits:
+            self._waits[op, reach] = any(self._waits_for_row(tensor.op, reach - 1) for tensor in op.inputs)
+        return self._waits[op, reach]
+
+    def _is_late(self, term: Term) -> bool:
+        return any(
+            leaf.kind == ELEMENT
+            and leaf.value
+            and leaf.loops.isdisjoint(self.reduced)
+            and self._waits_for_row(leaf.value.op, _REACH)
+            for leaf in term.walk()
+        )
+
+    def _reduces(self, element: Term, names: Sequence[str], term: Term) -> bool:
+        """Whether `element` is a reduction, by one of `names`, of `term` over our row."""
+        op = element.value.op if element.kind == ELEMENT and element.value else None
+        combiner = _single_combiner(op)
+        if not isinstance(op, Structured) or not combiner or combiner.name not in names or combiner.negated:
+            return False
+        if not self._waits_for_row(op, 1) or any(index.dim is None for index in element.indices):
+            return False
+        at: dict[int | None, Expr] = dict(zip(op.result_maps[0].positions, element.indices, strict=True))
+        at |= zip(op.reduction_loops, map(dim, self.reduced), strict=True)
+        theirs = self.terms.within(op, combiner.term, [at[loop] for loop in range(op.num_loops)])
+        return (
+            _unwidened(theirs) is _unwidened(term)
+            and not self._is_late(term)
+            and element.loops.isdisjoint(self.reduced)
+        )
+
+    def _max_of(self, term: Term) -> Term | None:
+        if term.kind != "arith.subf":
+            return None
+        pivot = _unwidened(term.operands[1])
+        return pivot if self._reduces(pivot, _MAXIMA, term.operands[0]) else None
+
+    def _centre_of(self, term: Term) -> Term | None:
+        """The sum in `(y - sum(y) / n)^2`."""
+        match term.kind, term.operands:
+            case "arith.mulf", [left, right] if left is right:
+                deviation = left
+            case "math.fpowi" | "math.powf", [base, exponent] if exponent.constant == 2:
+                deviation = base
+            case _:
+                return None
+        if deviation.kind != "arith.subf" or len((mean := deviation.operands[1]).operands) != 2:
+            return None
+        total, divisor = mean.operands
+        if not self._reduces(total, ["arith.addf"], deviation.operands[0]) or total.type is not self.type:
+            return None
+        assert total.value is not None and isinstance(total.value.op, Structured)
+        fill = total.value.op.inits[0].defined_by("linalg.fill")
+        starts_at_zero = fill is not None and constant_of(fill.operands[0]) == 0
+        return total if starts_at_zero and self._divides_by_length(mean.kind, divisor) else None
+
+    def _divides_by_length(self, operation: str, operand: Term) -> bool:
+        length = product(self.row)
+        if operand.constant is not None and length.constant is not None:
+            expected = {"arith.divf": length.constant, "arith.mulf": 1 / length.constant}.get(operation)
+            return expected is not None and math.isclose(
+                operand.constant, expected, rel_tol=2.0**-operand.type.bits * 512
+            )
+        cast = operand.value.defined_by("arith.sitofp") if operand.kind == OUTER and operand.value else None
+        return operation == "arith.divf" and cast is not None and self.sizes.of(cast.operands[0]) == length
+
+    # Building
+
+    def _finished(self, found: Product) -> Term:
+        terms = self.terms
+        pivots = [found.scale] if found.scale else []
+        scale = 0 if found.scale else None
+        result = self._sum(self._multiplied(found.factors), pivots, Repair(scale))
+        if found.shift:
+            difference, pivot = found.shift
+            inputs = list(dict.fromkeys([*pivots, pivot, result]))
+            repair = Repair(scale, shift=inputs.index(pivot), base=len(inputs) - 1)
+            result = self._sum(self._multiplied([*found.factors, difference]), inputs, repair)
+        zero = terms.constant(0, self.type)
+        for name, operand in found.later:
+            if operand is None:
+                result = terms.apply(name, result)
+            elif name in ("keep_if", "drop_if"):
+                result = terms.apply(
+                    "arith.select", operand, *((result, zero) if name == "keep_if" else (zero, result))
+                )
+            else:
+                result = terms.apply(name, result, terms.convert(operand, self.type))
+        return result
+
+    def _multiplied(self, factors: Sequence[Term]) -> Term:
+        """Those that vary along the same loops are multiplied first, which leaves a contraction one."""
+        alike: dict[frozenset[int], list[Term]] = {}
+        for factor in factors:
+            alike.setdefault(factor.loops, []).append(self.terms.convert(factor, self.type))
+
+        def multiply(terms: Sequence[Term]) -> Term:
+            return reduce(lambda a, b: self.terms.apply("arith.mulf", a, b), terms)
+
+        return multiply([multiply(group) for group in alike.values()] or [self.terms.constant(1, self.type)])
+
+    def _sum(self, term: Term, inputs: Sequence[Term], repair: Repair) -> Term:
+        """An element of a new op that sums `term` over the row."""
+        if term not in self._sums:
+            kept = [loop for loop in self._kept() if any(loop in t.loops for t in (term, *inputs))]
+            loops = sorted([*kept, *self.reduced])
+            start = self.builder.fill(self.builder.constant(0, self.type), self._empty(kept))
+            sized = {index.dim for t in term.walk() if t.kind == ELEMENT for index in t.indices}
+            unsized = [loop for loop in self.reduced if loop not in sized]
+            ruler = [self.terms.leaf(self._empty(unsized), list(map(dim, unsized)))] if unsized else []
+            op = build_generic(self.builder, term, loops, start, kept, "arith.addf", [*inputs, *ruler])
+            op.result.name = self.op.result.name
+            self.repairs[op] = repair
+            self._sums[term] = self.terms.leaf(op.result, list(map(dim, kept)))
+        return self._sums[term]
+
+    def _replace(self, total: Term) -> None:
+        op, terms, kept = self.op, self.terms, self._kept()
+        start = Terms(lambda producer: producer.name == "linalg.fill").element(
+            op.inits[0], list(map(dim, kept))
+        )
+        if start.constant != 0 or self.combiner.negated:
+            total = terms.apply(
+                "arith.subf" if self.combiner.negated else "arith.addf",
+                terms.convert(start, self.type),
+                total,
+            )
+        if (
+            total.kind == ELEMENT
+            and total.value
+            and total.value.type == op.result.type
+            and len(total.indices) == len(kept)
+        ):
+            op.replace([total.value])
+            return
+        empty = self._empty(kept, op.result)
+        result = build_generic(
+            self.builder, terms.convert(total, op.result.element), sorted(kept), empty, kept
+        ).result
+        op.replace([result])
+
+    def _kept(self) -> list[int]:
+        return [loop for loop in self.op.result_maps[0].positions if loop is not None]
+
+    def _empty(self, loops: Sequence[int], like: Value | None = None) -> Value:
+        sizes = [self.builder.materialize(self.extents[loop]) for loop in loops]
+        if like is None:
+            return self.builder.empty(sizes, self.type)
+        shape = [
+            self.builder.value(size) if known is None else known
+            for known, size in zip(like.shape, sizes, strict=True)
+        ]
+        return self.builder.empty(shape, like.element)
+
+
+def _unwidened(term: Term) -> Term:
+    while term.kind == "arith.extf":
+        term = term.operands[0]
+    return term
+
+
+def _is_cast(op: Structured) -> bool:
+    return all(inner.name in ("arith.extf", "linalg.yield") for inner in op.body)

@@ -1,0 +1,129 @@
+"""Whether two groups can be one kernel, whether they should, and which dimensions they then have."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from tilewright.compiler.ir.core import Op, Value
+from tilewright.compiler.schedule.graph import Loops, Node, name_of
+from tilewright.compiler.schedule.groups import Dimension, Group, Setting
+
+_MAX_OPS = 160
+_MAX_CONTRACTIONS = 2
+_DOMINANT = 8  # a group with this many times another's work does not give up a dimension for it
+
+LoopOf = dict[Node, int]
+
+
+class Shared(NamedTuple):
+    """The loops of a node of each group that run over the same thing."""
+
+    first: Node
+    second: Node
+    loops: set[tuple[int | None, int | None]]
+
+
+class _Edge(NamedTuple):
+    producer: Node
+    value: Value
+    consumer: Node
+    loops: Loops
+
+
+def joined(first: Group, second: Group, shared: Shared | None) -> Group | str:
+    """The group of both, or the reason against it."""
+    setting, nodes = first.setting, first.nodes + second.nodes
+    between = [*_edges(first.nodes, second.nodes), *_edges(second.nodes, first.nodes)]
+    if any(None in edge.loops or len(set(edge.loops)) < len(edge.loops) for edge in between):
+        return "it is read through a reshape, a window or computed indices"
+    if len(first.ops) + len(second.ops) > _MAX_OPS:
+        return "the kernel is long enough already"
+
+    def fits(a: Dimension, b: Dimension) -> bool:
+        loops = a.loops | b.loops
+        links = [edge for edge in between if edge.producer in loops and edge.consumer in loops]
+        if shared and (loops.get(shared.first, -1), loops.get(shared.second, -1)) not in shared.loops:
+            return False
+        return bool(shared or links) and all(_is_aligned(edge, loops, setting) for edge in links)
+
+    pairs = {
+        (a, b): Dimension(a.loops | b.loops) for a in first.walkable for b in second.walkable if fits(a, b)
+    }
+    dims = tuple(dim for dim in pairs.values() if len(dim.loops) == len(nodes))
+    kept = {half for pair, dim in pairs.items() if dim in dims for half in pair}
+    others = [
+        dim for dim in [*pairs.values(), *first.walkable, *second.walkable] if dim not in (*dims, *kept)
+    ]
+    group = Group(setting, nodes, dims, _best_stream(nodes, others))
+    for large, small in ((first, second), (second, first)):
+        gives_up = any(dim not in kept and not dim.is_reduced for dim in large.dims)
+        is_tiny = not dims and group.inner(dims) <= setting.target.tile_elements
+        if gives_up and large.work >= _DOMINANT * small.work and not small.dot and not is_tiny:
+            return "the larger would lose a parallel dimension to the much smaller"
+    return _why_slower(group, first, second) or group
+
+
+def _edges(producers: Iterable[Node], consumers: Iterable[Node]) -> Iterator[_Edge]:
+    by_op: dict[Op | None, Node] = {node.op: node for node in producers}
+    for consumer in consumers:
+        for value, loops in consumer.reads:
+            if value.op in by_op:
+                yield _Edge(by_op[value.op], value, consumer, loops)
+
+
+def _is_aligned(edge: _Edge, loops: LoopOf, setting: Setting) -> bool:
+    """Whether a tile of the consumer along these loops needs only that tile of the producer."""
+    producer, consumer = edge.producer.op, edge.consumer.op
+    ours, theirs = loops[edge.producer], loops[edge.consumer]
+    if not edge.producer.reduces(ours):
+        return (ours, theirs) in zip(
+            producer.result_maps[edge.value.position].positions, edge.loops, strict=True
+        )
+    # The producer is not finished after one tile, which only a sum with a repair for that can bear.
+    repair = setting.repairs.get(consumer)
+    roles = [position for position, operand in enumerate(consumer.inputs) if operand is edge.value]
+    if repair is None or len(roles) != 1 or roles[0] not in repair.inputs:
+        return False
+    if roles[0] == repair.shift and all(
+        consumer.inputs[repair.base or 0].op is not node.op for node in loops
+    ):
+        return False
+    return (ours, theirs) in zip(producer.reduction_loops, consumer.reduction_loops, strict=True)
+
+
+def _best_stream(nodes: tuple[Node, ...], candidates: Iterable[Dimension]) -> Dimension | None:
+    reduced = [dim for dim in candidates if dim.is_reduced]
+    edges = sorted(_edges(nodes, nodes), key=lambda edge: edge.consumer.op.order()) if reduced else []
+    walkable = (dim for dim in reduced if _can_go_first(dim.loops, edges))
+    return max(walkable, key=lambda dim: (len(dim.loops), dim.size), default=None)
+
+
+def _can_go_first(loops: LoopOf, edges: list[_Edge]) -> bool:
+    """Whether the nodes of `loops` can finish their walk before any node that reads from them starts."""
+    has_costly_tiles = any(node.op.reduction_loops and not node.reduces(loop) for node, loop in loops.items())
+    later: set[Node] = set()
+    for producer, _, consumer, _ in edges:
+        if consumer in loops and producer in later:
+            return False
+        if consumer not in loops and (producer in loops or producer in later):
+            later.add(consumer)
+            if has_costly_tiles and producer in loops and not producer.reduces(loops[producer]):
+                return False  # a second walk would compute them again
+    return True
+
+
+def _why_slower(group: Group, first: Group, second: Group) -> str | None:
+    target = group.setting.target
+    if sum(node.contraction is not None for node in group.nodes) > _MAX_CONTRACTIONS:
+        return "the kernel has enough contractions already"
+    for node in group.nodes:
+        limit = 2 * target.dot_tile if node.contraction else target.resident_bytes // 16
+        if node.op.reduction_loops and group.span(node, node.kept_loops, group.walkable) > limit:
+            return f"one program's part of {name_of(node.op)} would not fit in registers"
+    if not group.dot and group.inner(group.dims) <= group.resident:
+        return None
+    apart = first.time(first.dims) + second.time(second.dims) + min(first.work, second.work)
+    if group.time(group.dims) > apart + target.launch_bytes:
+        return "together they would have too few programs to fill the GPU"
+    return None
