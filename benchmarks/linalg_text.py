@@ -243,7 +243,7 @@ def _elementwise(inputs: Sequence[Tensor], element: str, op: str | None, least: 
 def _generic(
     loops: Sequence[str], operands: Sequence[tuple[Tensor, Sequence[str]]], body: Sequence[str]
 ) -> Tensor:
-    """The last operand is the init. The body reads %in0, %in1, ... and %out, and defines %result or is empty."""
+    """The last operand is the init. The body reads %in0, %in1, ... and %out, and defines %result, if any."""
     inputs, (init, written) = [x for x, _ in operands[:-1]], operands[-1]
     maps = ", ".join(f"affine_map<({', '.join(loops)}) -> ({', '.join(indices)})>" for _, indices in operands)
     iterators = ", ".join('"parallel"' if loop in list(written) else '"reduction"' for loop in loops)

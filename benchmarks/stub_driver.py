@@ -28,6 +28,7 @@ def install(folder: Path) -> ctypes.CDLL:
     ]
     subprocess.run([os.environ.get("CC", "cc"), *flags, source, "-o", library], check=True)
     os.environ.update(TRITON_LIBCUDA_PATH=str(folder), TRITON_CACHE_DIR=str(folder))
+    os.environ.update(TILEWRIGHT_CACHE_DIR=str(folder / "decisions"))
     stub = ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
 
     torch.cuda.is_available = lambda: False  # torch must not find the stub

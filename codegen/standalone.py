@@ -11,13 +11,12 @@ import textwrap
 from collections.abc import Collection, Iterator, Sequence
 
 from tilewright.codegen.program import Program, generate
-from tilewright.compiler.pipeline import lower
-
 from tilewright.compiler.assumptions import Assumptions
 from tilewright.compiler.ir.attributes import Dense
 from tilewright.compiler.ir.core import Value
 from tilewright.compiler.ir.ops import Function
 from tilewright.compiler.ir.types import I1
+from tilewright.compiler.pipeline import lower
 from tilewright.compiler.schedule.target import Target
 from tilewright.compiler.syntax.module import Module
 

@@ -27,4 +27,4 @@ def bisect(kernel: Kernel, args: Sequence[Any], passed: Callable[[str], None]) -
         passed(name)
 
     check("transform-interpreter", kernel.compilation.function)
-    kernel.compilation.lower(kernel.assumptions(values), kernel.target_on(device), check)
+    kernel.compilation.lower(*kernel.plan(*values), check)

@@ -1,21 +1,33 @@
-"""From text to generated source. Nothing here needs torch or Triton."""
+"""From text to generated source. Importing this loads neither torch nor Triton."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cached_property
 
 from tilewright.codegen.program import Program, generate
-from tilewright.compiler.pipeline import Lowered, lower
-from tilewright.compiler.transform.interpreter import apply_transforms
-
 from tilewright.compiler.assumptions import Assumptions
 from tilewright.compiler.ir.ops import Function
-from tilewright.compiler.schedule.target import Target
-from tilewright.runtime.sources import SourceLike, read_module
+from tilewright.compiler.pipeline import Lowered, lower
+from tilewright.compiler.schedule.target import Target, target_named
+from tilewright.compiler.transform.interpreter import apply_transforms
+from tilewright.runtime.cache import digest
+from tilewright.runtime.sources import SourceLike, read_module, read_source
 
 DEFAULT_TARGET = "sm_90"  # where no GPU is in use
+_ALWAYS_KNOWN = (80, 90, 100, "gfx942")  # to every supported Triton
 
 AfterPass = Callable[[str, Function], None]
+
+
+def known_target(name: str) -> Target:
+    """The target of that name, if Triton can compile for it. Only an unusual one loads Triton to ask."""
+    target = target_named(name)
+    if target.arch not in _ALWAYS_KNOWN:
+        from tilewright.runtime.triton_api import require_known
+
+        require_known(target)
+    return target
 
 
 class Compilation:
@@ -24,11 +36,18 @@ class Compilation:
     def __init__(
         self, source: SourceLike, entry: str | None = None, transform: SourceLike | None = None
     ) -> None:
+        source = read_source(source)
         module = read_module(source, lenient=True)
+        script = None if transform is None else read_source(transform)
+        self._texts = [source.text, *([script.text] if script else [])]
         self.original = module.entry(entry)
         self.module = module.clone()
-        apply_transforms(self.module, None if transform is None else read_module(transform))
+        apply_transforms(self.module, read_module(script) if script else None)
         self.function = self.module.entry(entry)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return digest(*self._texts, str(self.module.functions.index(self.function)))
 
     def lower(self, assumptions: Assumptions, target: Target, after_pass: AfterPass | None = None) -> Lowered:
         return lower(self.module, self.function, assumptions, target, after_pass)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -10,13 +9,14 @@ import torch
 
 from tilewright.compiler.assumptions import Assumptions
 from tilewright.compiler.ir.types import I1
-from tilewright.compiler.schedule.target import Target, target_named
+from tilewright.compiler.schedule.target import Target
 from tilewright.runtime.arguments import checked_arguments, checked_scalar, default_device, device_of
 from tilewright.runtime.compare import compare_results
-from tilewright.runtime.compilation import Compilation
-from tilewright.runtime.launch import Constants, Host, LoadedProgram, target_of
+from tilewright.runtime.compilation import Compilation, known_target
+from tilewright.runtime.launch import Host, target_of
 from tilewright.runtime.reference import evaluate
 from tilewright.runtime.report import Report, explain
+from tilewright.runtime.variants import Request, Variants
 
 _REMEMBERED_SIGNATURES = 1024
 
@@ -48,7 +48,7 @@ class Kernel:
     generated at the first call with each class of sizes and strides. Threads may share a kernel.
     """
 
-    def __init__(self, compilation: Compilation, target: Target | None = None) -> None:
+    def __init__(self, compilation: Compilation, target: Target | None = None, tune: bool = False) -> None:
         self.compilation, self.target = compilation, target
         self.function = compilation.original
         self._scalars = [arg for arg in self.function.args if not arg.is_tensor]
@@ -57,10 +57,8 @@ class Kernel:
             for position, value in enumerate(self.function.returned)
             if not value.is_tensor
         }
-        self._constants = Constants()
-        self._variants: dict[tuple[Assumptions, Target], LoadedProgram] = {}
+        self._variants = Variants(compilation, tune)
         self._seen: dict[Hashable, tuple[Host, torch.device]] = {}
-        self._generating = threading.Lock()
 
     def __repr__(self) -> str:
         types = ", ".join(str(arg.type) for arg in self.function.args)
@@ -95,15 +93,24 @@ class Kernel:
 
     def explain(self, *args: Any, target: str | None = None) -> Report:
         """What a call would launch. Nothing runs, no GPU is needed, and meta tensors will do."""
-        values = checked_arguments(self.function, args, runs=False)
-        model = target_named(target) if target else self.target_on(device_of(values))
-        return explain(self.compilation.lower(self.assumptions(values), model), values, model)
+        request = self._request(checked_arguments(self.function, args, runs=False), target)
+        model = self._variants.model_for_report(request)
+        loaded, refusals = self._variants.get(request.assumptions, model)
+        return explain(self.function.symbol, loaded, request.args, request.target, model, refusals)
 
-    def assumptions(self, args: Sequence[Any]) -> Assumptions:
-        return Assumptions.of(self.compilation.function, args, tf32=allows_tf32())
+    def plan(self, *args: Any) -> tuple[Assumptions, Target]:
+        """What a call with these arguments is lowered with. For meta tensors, what it would be on a GPU."""
+        described = any(isinstance(arg, torch.Tensor) and arg.is_meta for arg in args)
+        request = self._request(checked_arguments(self.function, args, runs=not described))
+        choose = self._variants.model_for_report if described else self._variants.model_for_call
+        return request.assumptions, choose(request)
 
-    def target_on(self, device: torch.device) -> Target:
-        return self.target or target_of(default_device() if device.type == "meta" else device)
+    def _request(self, values: Sequence[Any], target: str | None = None) -> Request:
+        device = device_of(values)
+        device = default_device() if device.type == "meta" else device
+        assumptions = Assumptions.of(self.compilation.function, values, tf32=allows_tf32())
+        model = known_target(target) if target else self.target or target_of(device)
+        return Request(values, assumptions, model, device)
 
     def _with_checked_scalars(self, args: Sequence[Any]) -> list[Any]:
         values = list(args)
@@ -115,17 +122,21 @@ class Kernel:
     def _run(self, args: Sequence[Any]) -> Sequence[Any]:
         """The path of a signature that has not been seen."""
         values = checked_arguments(self.function, args)
-        device = device_of(values)
-        key = self.assumptions(values), self.target_on(device)
-        with self._generating:
-            if key not in self._variants:
-                self._variants[key] = LoadedProgram(self.compilation.program(*key), self._constants)
-            host = self._variants[key].host_on(device)
+        request = self._request(values)
+        device, model = request.device, self._variants.model_for_call(request)
+        host = self._variants.get(request.assumptions, model).loaded.host_on(device)
         if len(self._scalars) < len(values):  # else the signature does not name the device
             if len(self._seen) >= _REMEMBERED_SIGNATURES:
                 self._seen.clear()
-            self._seen[_signature(values)] = host, device
+            if all(arg is value for arg, value in zip(args, values, strict=True) if torch.is_tensor(arg)):
+                self._seen[_signature(values)] = host, device
+            else:
+                self._seen[_signature(self._with_checked_scalars(args))] = self._converting(host), device
         return host(*values, device=device)
+
+    def _converting(self, host: Host) -> Host:
+        """For tensors that kernels cannot take as they are: unsigned, or lazily negated."""
+        return lambda *args, device: host(*checked_arguments(self.function, args), device=device)
 
     def _evaluate(self, args: Sequence[Any]) -> Sequence[Any]:
         values = checked_arguments(self.function, args)

@@ -103,6 +103,14 @@ LAUNCHERS: dict[str, Callable[[JitFunction, Program, torch.device], Launcher]] =
 }
 
 
+def is_gpu(device: torch.device) -> bool:
+    return LAUNCHERS.get(device.type) is GpuLauncher
+
+
+def gpu_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+
+
 class Constants:
     """Tensor constants, each built once on each device, whichever variant asks."""
 
@@ -134,7 +142,7 @@ class LoadedProgram:
         if device not in self._hosts:
             host = self.bind(lambda kernel: LAUNCHERS[device.type](kernel, self.program, device))
             is_one_of_several = device.type == "cuda" and torch.cuda.device_count() > 1
-            self._hosts[device] = _switching_device(host) if is_one_of_several else host
+            self._hosts.setdefault(device, _switching_device(host) if is_one_of_several else host)
         return self._hosts[device]
 
     def bind(self, launcher: Callable[[JitFunction], Launcher], **overrides: Callable[..., Any]) -> Host:

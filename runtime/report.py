@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import itertools
 import math
@@ -10,17 +11,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from tilewright.codegen.program import generate
-from tilewright.compiler.pipeline import Lowered
 
-from tilewright.compiler.diagnostics import Refusal
+from tilewright.compiler.diagnostics import ExecutionError, Refusal
 from tilewright.compiler.schedule.target import Target
 from tilewright.runtime import triton_api
-from tilewright.runtime.launch import Constants, Launcher, LoadedProgram
+from tilewright.runtime.launch import Launcher, LoadedProgram
 from tilewright.runtime.triton_api import JitFunction
 
 _META = torch.device("meta")
 _ALIGNMENT = 16
+_EARLY_LAUNCHES = 2000  # a loop on the host may be as long as an argument says
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,7 @@ class Launch:
 class Report:
     function: str
     target: Target
+    model: Target  # what the schedules were chosen for: another than the target after a fallback or tuning
     launches: list[Launch]
     scratch_bytes: int  # allocated besides the results
     least_bytes: int  # the arguments and the results
@@ -54,11 +55,17 @@ class Report:
     def traffic_bytes(self) -> int:
         return sum(launch.traffic_bytes for launch in self.launches)
 
+    @property
+    def adjustments(self) -> dict[str, Any]:
+        """Where the model differs from the target."""
+        return {key: value for key, value in vars(self.model).items() if value != getattr(self.target, key)}
+
     def to_json(self) -> dict[str, Any]:
         """Plain data, for `json.dumps`. The assembly is left out."""
         return {
             "function": self.function,
             "target": self.target.name,
+            "adjustments": self.adjustments,
             "launches": [{k: v for k, v in vars(launch).items() if k != "ptx"} for launch in self.launches],
             "traffic_bytes": self.traffic_bytes,
             "least_bytes": self.least_bytes,
@@ -77,6 +84,9 @@ class Report:
             f"modelled traffic {format_bytes(self.traffic_bytes)}, for {format_bytes(self.least_bytes)} "
             f"of arguments and results; scratch {format_bytes(self.scratch_bytes)}"
         )
+        if self.adjustments:
+            changes = ", ".join(f"{key}={value}" for key, value in self.adjustments.items())
+            yield f"not the model's first pick: scheduled with {changes}"
         if self.approximate:
             yield "approximate: sizes or branches depend on tensor contents, which were taken to be 1"
         by_kernel: dict[str, list[Launch]] = {}
@@ -114,33 +124,63 @@ def format_bytes(count: int) -> str:
     return f"{count / 1024**power:.1f} {'KMG'[power - 1]}iB" if power else f"{count} B"
 
 
-def explain(lowered: Lowered, args: Sequence[Any], target: Target) -> Report:
-    trace = _Trace(LoadedProgram(generate(lowered), Constants()), target)
-    args = [_meta_twin(arg) if isinstance(arg, torch.Tensor) else arg for arg in args]
-    results = trace.run(args)
-    given = {tensor.untyped_storage() for tensor in _tensors([*args, *results, *trace.constants()])}
+def explain(
+    symbol: str,
+    loaded: LoadedProgram,
+    args: Sequence[Any],
+    target: Target,
+    model: Target,
+    refusals: list[Refusal],
+) -> Report:
+    trace = _Trace(loaded, args, target)
+    results = trace.run()
+    given = {tensor.untyped_storage() for tensor in _tensors([*trace.args, *results, *trace.constants()])}
     return Report(
-        function=lowered.function.symbol,
+        function=symbol,
         target=target,
+        model=model,
         launches=trace.launches,
         scratch_bytes=sum(storage.nbytes() for storage in trace.storages - given),
-        least_bytes=sum(map(_footprint, _tensors([*args, *results]))),
-        refusals=list(dict.fromkeys(lowered.refusals)),
+        least_bytes=sum(map(_footprint, _tensors([*trace.args, *results]))),
+        refusals=list(dict.fromkeys(refusals)),
         approximate=trace.approximate,
     )
 
 
+def early_launches(loaded: LoadedProgram, args: Sequence[Any], target: Target) -> list[Launch]:
+    """The launches of a call, as far as they are quick to find. What stops the call is left to the call."""
+    trace = _Trace(loaded, args, target, limit=_EARLY_LAUNCHES)
+    with contextlib.suppress(ExecutionError):
+        trace.run()
+    return trace.launches
+
+
+class _Enough(Exception):
+    """A trace has reached its limit."""
+
+
 class _Trace:
-    def __init__(self, loaded: LoadedProgram, target: Target) -> None:
-        self._loaded, self._target = loaded, target
+    def __init__(
+        self, loaded: LoadedProgram, args: Sequence[Any], target: Target, limit: int | None = None
+    ) -> None:
+        self._loaded, self._target, self._limit = loaded, target, limit
         self._compiled: dict[str, Launch] = {}
+        self.args = [_meta_twin(arg) if isinstance(arg, torch.Tensor) else arg for arg in args]
         self.launches: list[Launch] = []
         self.storages: set[torch.UntypedStorage] = set()
         self.approximate = False
 
-    def run(self, args: Sequence[Any]) -> Sequence[Any]:
+    def run(self) -> Sequence[Any]:
+        """The results, or none if the trace was cut short."""
         host = self._loaded.bind(self._recorder, fail=self._fail, read_scalar=self._read_scalar)
-        return host(*args, device=_META)
+        try:
+            return host(*self.args, device=_META)
+        except _Enough:
+            return ()
+        except (RuntimeError, ArithmeticError, IndexError, ValueError):
+            if not self.approximate:
+                raise
+            return ()  # the made-up contents led to impossible sizes
 
     def constants(self) -> list[torch.Tensor]:
         return [self._loaded.constants.tensor(c, _META) for c in self._loaded.program.constants.values()]
@@ -172,6 +212,8 @@ class _Trace:
             self._compiled[name], grid=(programs,), traffic_bytes=sum(views.values())
         )
         self.launches.append(launch)
+        if len(self.launches) == self._limit:
+            raise _Enough
 
     def _compile(self, kernel: JitFunction, args: Sequence[Any], options: dict[str, Any]) -> Launch:
         compiled = triton_api.compile_for(kernel, args, options, self._target)

@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 import triton
+from triton._C.libtriton import get_cache_invalidating_env_vars
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas
 from triton.compiler import ASTSource, make_backend
@@ -35,6 +36,9 @@ _GLOBAL_ACCESS = {
     "cuda": re.compile(r"\b(ld|st)\.global\S*?(?:\.v(\d))?\.[bsuf](\d+)\s"),
     "hip": re.compile(r"\b(?:global|buffer)_(load|store)_(?:[us]?(byte|short)|dword(?:x(\d))?)"),
 }
+_LOCAL_ARRAY = re.compile(r"__local_depot\d+\[(\d+)\];")
+_STACK_ALIGNMENT = 8
+_CUDA_OPTIONS = ("enable_reflect_ftz", "maxnreg", "launch_pdl")
 _ASYNC_COPY = re.compile(r"\bcp\.async\.c[ag]\S* \[[^]]*\], \[[^]]*\], (\w+)")
 
 
@@ -74,18 +78,43 @@ def compile_for(
     kernel: JitFunction, args: Sequence[Any], options: Mapping[str, Any], target: Gpu
 ) -> CompiledKernel:
     """Compile what `kernel[grid](*args, **options)` would on `target`. Meta tensors will do."""
-    gpu, options = GPUTarget(target.backend, target.arch, target.warp_size), dict(options)
-    if gpu.backend == "cuda" and not _assembler_knows(gpu.arch):
-        raise CompileError(f"Triton {triton.__version__} knows no GPU sm_{gpu.arch}")
+    require_known(target)
+    gpu = _gpu_target(target)
+    options = {k: v for k, v in options.items() if gpu.backend == "cuda" or k not in _CUDA_OPTIONS}
     with LOCK:
         backend = make_backend(gpu)
         bind = create_function_from_signature(kernel.signature, kernel.params, backend)
         parsed, signature, constants, attrs = kernel._pack_args(backend, options, *bind(*args, **options))
+        # For AMD, Triton would assume that every later buffer is under 2 GB because these are.
+        attrs = {path: [a for a in facts if a[0] != "tt.pointer_range"] for path, facts in attrs.items()}
         try:
             return triton.compile(ASTSource(kernel, signature, constants, attrs), gpu, parsed.__dict__)
         except (triton.TritonError, RuntimeError) as error:
             message = f"Triton cannot compile {kernel.__name__} for {gpu.backend} {gpu.arch}: {error}"
             raise CompileError(message) from error
+        except OSError as error:
+            help = "TRITON_CACHE_DIR must name a folder that can be written"
+            raise Error(f"Triton cannot compile {kernel.__name__}: {error}", help=help) from error
+
+
+def require_known(target: Gpu) -> None:
+    if target.backend == "cuda" and not _assembler_knows(target.arch):
+        raise CompileError(f"Triton {triton.__version__} knows no GPU sm_{target.arch}")
+
+
+def toolchain(target: Gpu) -> str:
+    """The versions and settings that decide what Triton makes of a source."""
+    settings = sorted(get_cache_invalidating_env_vars().items())
+    return f"triton {triton.__version__} {_backend_hash(_gpu_target(target))} {settings}"
+
+
+@functools.cache
+def _backend_hash(gpu: GPUTarget) -> str:
+    return str(make_backend(gpu).hash())
+
+
+def _gpu_target(target: Gpu) -> GPUTarget:
+    return GPUTarget(target.backend, target.arch, target.warp_size)
 
 
 @functools.cache
@@ -122,7 +151,9 @@ def _cuda_usage(compiled: CompiledKernel) -> tuple[int, int, list[tuple[str, int
         (kind, int(lanes or 1) * int(bits) // 8) for kind, lanes, bits in _GLOBAL_ACCESS["cuda"].findall(ptx)
     ]
     accesses += [("ld", int(size, 0)) for size in _ASYNC_COPY.findall(ptx)]
-    return int(registers), int(stack), accesses
+    # They also keep an array on the stack, for huge angles only. That is no spill.
+    arrays = sum(int(size) + -int(size) % _STACK_ALIGNMENT for size in _LOCAL_ARRAY.findall(ptx))
+    return int(registers), max(0, int(stack) - arrays), accesses
 
 
 def _hip_usage(compiled: CompiledKernel) -> tuple[int, int, list[tuple[str, int]]]:

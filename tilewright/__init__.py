@@ -22,6 +22,7 @@ def compile(
     entry: str | None = None,
     target: str | None = None,
     transform: SourceLike | None = None,
+    tune: bool = False,
 ) -> Kernel:
     """Compile a function to a callable.
 
@@ -30,16 +31,17 @@ def compile(
         entry: The function's name, if the source leaves it ambiguous.
         target: The GPU to schedule for, such as "sm_90". By default the one in use, or else an H100.
         transform: A transform script, as text or a Path, to apply in place of any that the source holds.
+        tune: On a GPU, time a few schedules at the first call with each class of arguments, and keep the
+            fastest, on disk too.
     """
-    from tilewright.compiler.schedule.target import target_named
-    from tilewright.runtime.compilation import Compilation
+    from tilewright.runtime.compilation import Compilation, known_target
 
-    model = None if target is None else target_named(str(target))
+    model = None if target is None else known_target(str(target))
     compilation = Compilation(source, entry, transform)
 
     from tilewright.runtime.kernel import Kernel  # last, so that bad text is refused before torch loads
 
-    return Kernel(compilation, model)
+    return Kernel(compilation, model, tune)
 
 
 def parse(source: SourceLike) -> Module:

@@ -1,7 +1,9 @@
 """The command line. Each command imports what it needs, so that `opt` and `--help` never load torch."""
 
 import json
+import re
 import sys
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,7 +15,12 @@ import tilewright
 from tilewright.compiler.diagnostics import Error, ExecutionError, Source
 
 if TYPE_CHECKING:
+    import torch
+
     from tilewright.runtime.kernel import Kernel
+
+# On the CPU, torch reports these as a plain RuntimeError.
+_NO_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory|size calculation overflowed")
 
 app = typer.Typer(
     help="Compile MLIR linalg-on-tensors to Triton kernels.",
@@ -41,6 +48,7 @@ TargetName = Annotated[
 ]
 Transform = Annotated[str | None, typer.Option(metavar="FILE", help="A transform script to apply first.")]
 Output = Annotated[Path | None, typer.Option("--output", "-o", help="Write here, not to standard output.")]
+Tune = Annotated[bool, typer.Option("--tune", help="Time a few schedules on the GPU, and keep the fastest.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
@@ -51,6 +59,7 @@ def run(
     inputs: Inputs = None,
     target: TargetName = None,
     transform: Transform = None,
+    tune: Tune = False,
     cpu: Annotated[bool, typer.Option("--cpu", help="Use the interpreter even if there is a GPU.")] = False,
     seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="For random data.")] = 0,
     bisect: Annotated[
@@ -58,7 +67,7 @@ def run(
     ] = False,
 ) -> None:
     """Run a function, check it against torch, and print a summary."""
-    kernel = _compile(file, entry, target, transform)
+    kernel = _compile(file, entry, target, transform, tune)
 
     import torch
 
@@ -96,8 +105,7 @@ def opt(
 ) -> None:
     """Print the IR after the named passes, as mlir-opt does."""
     from tilewright import opt as driver
-    from tilewright.compiler.schedule.target import target_named
-    from tilewright.runtime.compilation import DEFAULT_TARGET
+    from tilewright.runtime.compilation import DEFAULT_TARGET, known_target
 
     if list_passes:
         print("\n".join(f"--{name}" for name in driver.PASS_NAMES))
@@ -108,7 +116,7 @@ def opt(
     if len(files) > 1:
         raise Error(f"opt takes one file, not {len(files)}: {', '.join(files)}")
     source, script = _read(files[0]), _read(transform) if transform else None
-    model = target_named(target or DEFAULT_TARGET)
+    model = known_target(target or DEFAULT_TARGET)
 
     def dump(name: str, module: object) -> None:
         print(f"// ----- IR after {name}\n{str(module).rstrip()}\n", file=sys.stderr)
@@ -136,26 +144,24 @@ def emit(
     inputs: Inputs = None,
     target: TargetName = None,
     transform: Transform = None,
+    tune: Tune = False,
     output: Output = None,
 ) -> None:
     """Write a Python module that needs only torch and triton."""
     from tilewright.codegen.standalone import standalone_module
     from tilewright.compiler.assumptions import Assumptions
-    from tilewright.compiler.schedule.target import target_named
-    from tilewright.runtime.compilation import DEFAULT_TARGET, Compilation
+    from tilewright.runtime.compilation import DEFAULT_TARGET, Compilation, known_target
 
-    model = target_named(target or DEFAULT_TARGET)
+    model = known_target(target or DEFAULT_TARGET)
     compilation = Compilation(_read(file), entry, _read(transform) if transform else None)
     function = compilation.function
     fast = Assumptions.declared(function)
-    if inputs:
-        import torch
-
+    if inputs or tune or all(arg.is_tensor and None not in arg.shape for arg in function.args):
         from tilewright.inputs import make_inputs
-        from tilewright.runtime.arguments import checked_arguments
+        from tilewright.runtime.kernel import Kernel
 
-        args = make_inputs(function, inputs, torch.device("meta"))
-        fast = Assumptions.of(function, checked_arguments(function, args, runs=False))
+        kernel = Kernel(compilation, None if tune and not target else model, tune)
+        fast, model = kernel.plan(*make_inputs(function, inputs or (), _planning_device(tune)))
     _write(standalone_module(compilation.module, function, [fast], model), output)
 
 
@@ -166,17 +172,18 @@ def explain(
     inputs: Inputs = None,
     target: TargetName = None,
     transform: Transform = None,
+    tune: Tune = False,
     as_json: Json = False,
 ) -> None:
     """Show what was fused, what was not and why, schedules, traffic, registers and spills."""
-    kernel = _compile(file, entry, target, transform)
-
-    import torch
+    kernel = _compile(file, entry, target, transform, tune)
 
     from tilewright.inputs import describe, make_inputs
 
-    args = make_inputs(kernel.function, inputs or (), torch.device("meta"))
+    args = make_inputs(kernel.function, inputs or (), _planning_device(tune))
     with _asking_for_inputs(kernel, inputs):
+        if tune:
+            kernel.plan(*args)
         report = kernel.explain(*args)
     described = [describe(arg) for arg in args]
     if as_json:
@@ -192,10 +199,11 @@ def bench(
     inputs: Inputs = None,
     target: TargetName = None,
     transform: Transform = None,
+    tune: Tune = False,
     as_json: Json = False,
 ) -> None:
     """Time a function on the GPU, beside torch and the memory floor."""
-    kernel = _compile(file, entry, target, transform)
+    kernel = _compile(file, entry, target, transform, tune)
 
     from tilewright import summary
     from tilewright.inputs import make_inputs
@@ -238,8 +246,17 @@ def _write(text: str, output: Path | None) -> None:
         raise Error(f"cannot write {output}: {error.strerror}") from None
 
 
-def _compile(file: str, entry: str | None, target: str | None, transform: str | None) -> "Kernel":
-    return tilewright.compile(_read(file), entry, target, _read(transform) if transform else None)
+def _compile(file: str, entry: str | None, target: str | None, transform: str | None, tune: bool) -> "Kernel":
+    return tilewright.compile(_read(file), entry, target, _read(transform) if transform else None, tune)
+
+
+def _planning_device(tune: bool) -> "torch.device":
+    """Where the arguments of a function that is only planned go. Tuning needs real ones."""
+    import torch
+
+    if tune and not torch.cuda.is_available():
+        warnings.warn("tuning needs a GPU, and torch finds none: using the model's pick", stacklevel=1)
+    return torch.device("cuda" if tune and torch.cuda.is_available() else "meta")
 
 
 @contextmanager
@@ -258,11 +275,22 @@ def _report(error: Error) -> None:
     print(error if error.at else f"error: {error}", file=sys.stderr)
 
 
+def _print_warning(message: Warning | str, *where: object, **more: object) -> None:
+    print(f"warning: {message}", file=sys.stderr)
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     try:
-        app(arguments, prog_name="tilewright")
+        with warnings.catch_warnings():
+            warnings.showwarning = _print_warning  # type: ignore[assignment]
+            app(arguments, prog_name="tilewright")
     except Error as error:
         _report(error)
+        sys.exit(1)
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and not _NO_MEMORY.search(str(error)):
+            raise
+        _report(Error("the tensors do not fit in memory", help="give smaller ones with --input"))
         sys.exit(1)
     except SystemExit as exit:
         sys.exit(1 if exit.code == 2 else exit.code)  # a usage error is an error like the others

@@ -97,3 +97,8 @@ def test_names_are_sanitised(emit, device, symbol, name):
     x = torch.ones(3, 4, device=device)
     assert module["__all__"] == [name]
     assert module[name](x, x).eq(2).all()
+
+
+def test_a_signless_tensor_may_be_unsigned(emit, device):
+    x = torch.full((3, 4), 100, dtype=torch.uint8, device=device)
+    assert emit(ADD.replace("f32", "i8"))["add"](x, x).view(torch.uint8).eq(200).all()

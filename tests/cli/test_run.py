@@ -158,3 +158,24 @@ def test_bench_prints_each_time_beside_the_floor(cli, monkeypatch):
     monkeypatch.setattr(timing, "copy_bandwidth", lambda: 2 * 32 * 32 * 4 / 1e-6)
     assert "25%" in cli("bench", SOFTMAX).out
     assert json.loads(cli("bench", SOFTMAX, "--json").out)["floor"] == pytest.approx(1e-6)
+
+
+@pytest.mark.parametrize("command", ["run", "opt", "emit", "explain", "bench"])
+def test_every_command_refuses_an_architecture_that_triton_lacks(cli, command):
+    assert "knows no GPU sm_99" in cli(command, SOFTMAX, "--target", "sm_99", status=1).err
+
+
+@pytest.mark.parametrize("size", [2**58, f"{2**40}x{2**40}"])
+def test_a_result_too_large_for_memory_is_an_error(cli, size):
+    source = f"""
+        func.func @f() -> tensor<{size}xf32> {{
+          %empty = tensor.empty() : tensor<{size}xf32>
+          return %empty : tensor<{size}xf32>
+        }}"""
+    assert "do not fit in memory" in cli("run", "-", stdin=source, status=1).err
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs there to be no GPU")
+@pytest.mark.parametrize("command", ["run", "emit", "explain"])
+def test_tuning_with_no_gpu_is_one_warning(cli, command):
+    assert cli(command, SOFTMAX, "--tune").err.count("warning: tuning needs") == 1

@@ -1,10 +1,12 @@
 """Run by `test_launch.py` in a process of its own: calls take the GPU's path, into a stub driver."""
 
 import ctypes
+import dataclasses
 import json
 import os
 import sys
 from pathlib import Path
+from unittest import mock
 
 import torch
 import triton
@@ -12,7 +14,7 @@ import triton
 import tilewright as tw
 from benchmarks import stub_driver
 from tests.support.programs import ADD, EXAMPLES, SCALE, SOFTMAX
-from tilewright.runtime import triton_api
+from tilewright.runtime import timing, triton_api
 
 C_TYPES = {"i32": ctypes.c_int32, "i64": ctypes.c_int64, "fp32": ctypes.c_float, "fp64": ctypes.c_double}
 ON_LAUNCH = ctypes.CFUNCTYPE(
@@ -23,9 +25,9 @@ stub = stub_driver.install(Path(sys.argv[1]))
 compiled, launches = [], []
 
 
-def compile_for(*args, original=triton_api.compile_for):
-    compiled.append(original(*args))
-    return compiled[-1]
+def direct_launcher(kernel, original=triton_api.direct_launcher):
+    compiled.append(kernel)
+    return original(kernel)
 
 
 @ON_LAUNCH
@@ -62,6 +64,33 @@ def alignment():
     return [triton_api.resources(variant).load_widths for variant in compiled]
 
 
+def planned_and_loaded(kernel, x):
+    kernel(x)
+    report = kernel.explain(x)
+    loaded = [each.asm["ptx"] for each in compiled]
+    return {"adjusted": bool(report.adjustments), "loaded": loaded.index(report.launches[-1].ptx)}
+
+
+def fallback():
+    """The first kernel to be inspected is said to spill."""
+    first = []
+
+    def resources(kernel, original=triton_api.resources):
+        first.append(kernel.hash)
+        return dataclasses.replace(original(kernel), spill_bytes=8 * (kernel.hash == first[0]))
+
+    with mock.patch.object(triton_api, "resources", resources):
+        return planned_and_loaded(tw.compile(SOFTMAX), torch.empty(2048, 2048))
+
+
+def tuning():
+    """The second candidate is the fastest."""
+    seconds = iter([2, 1, *[3] * 20])
+    torch.use_deterministic_algorithms(True)  # fills the results, which the stub never writes
+    with mock.patch.object(timing, "gpu_seconds", lambda call: next(seconds)):
+        return planned_and_loaded(tw.compile(SOFTMAX, tune=True), torch.empty(1024, 1024))
+
+
 def empty():
     return tw.compile(ADD)(torch.ones(0, 4), torch.ones(0, 4)).shape
 
@@ -95,7 +124,17 @@ def outcome(scenario):
     return {**result, "compiled": len(compiled), "launches": list(launches)}
 
 
-triton_api.compile_for = compile_for
+triton_api.direct_launcher = direct_launcher
 ctypes.c_void_p.in_dll(stub, "stub_on_launch").value = ctypes.cast(on_launch, ctypes.c_void_p).value
-SCENARIOS = (arguments, sweep, alignment, empty, contradictory, too_much_shared_memory, no_c_compiler)
+SCENARIOS = (
+    arguments,
+    sweep,
+    alignment,
+    fallback,
+    tuning,
+    empty,
+    contradictory,
+    too_much_shared_memory,
+    no_c_compiler,
+)
 print(json.dumps({scenario.__name__: outcome(scenario) for scenario in SCENARIOS}))

@@ -17,13 +17,13 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GP
 @pytest.fixture
 def generated(monkeypatch):
     """The assumptions of each variant generated so far."""
-    variants, program = [], Compilation.program
+    variants, lower = [], Compilation.lower
 
     def recording(self, assumptions, target):
         variants.append(assumptions)
-        return program(self, assumptions, target)
+        return lower(self, assumptions, target)
 
-    monkeypatch.setattr(Compilation, "program", recording)
+    monkeypatch.setattr(Compilation, "lower", recording)
     return variants
 
 

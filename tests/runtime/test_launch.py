@@ -46,6 +46,15 @@ def test_a_misaligned_tensor_never_reaches_an_aligned_kernel(seen):
     assert seen["alignment"]["result"] == [[16], [4]]
 
 
+def test_a_kernel_that_spills_is_never_loaded_and_explain_agrees(seen):
+    assert seen["fallback"]["result"] == {"adjusted": True, "loaded": 0}
+    assert seen["fallback"]["compiled"] == 1
+
+
+def test_tuning_loads_several_kernels_and_explain_describes_the_fastest(seen):
+    assert seen["tuning"]["result"] == {"adjusted": True, "loaded": 1}
+
+
 def test_an_empty_grid_is_skipped(seen):
     assert seen["empty"] == {"result": [0, 4], "compiled": 0, "launches": []}
 

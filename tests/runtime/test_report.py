@@ -6,30 +6,18 @@ import pytest
 import torch
 
 import tilewright as tw
-from benchmarks.linalg_text import function_text
-from benchmarks.workloads import layernorm, residual_rmsnorm, softmax
+from benchmarks.workloads import BY_NAME
 from tests.support.programs import ADD, LOOKUP, ONES, SOFTMAX, TWO_MATMULS
-
-ROWS, ROW = (16384, 4096), (4096,)
 
 
 def meta(*shape, dtype=torch.float32):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-@pytest.mark.parametrize(
-    ("body", "shapes"),
-    [
-        (softmax, {"x": ROWS}),
-        (residual_rmsnorm, {"x": ROWS, "residual": ROWS, "weight": ROW}),
-        (layernorm, {"x": ROWS, "weight": ROW, "bias": ROW}),
-    ],
-)
-def test_rows_move_once_in_wide_accesses_without_spills(body, shapes):
-    kernel = tw.compile(function_text("rows", body, shapes, "bf16"))
-    report = kernel.explain(
-        *(meta(*shape, dtype=torch.bfloat16) for shape in shapes.values()), target="sm_90"
-    )
+@pytest.mark.parametrize("name", ["softmax", "residual_rmsnorm", "layernorm"])
+def test_rows_move_once_in_wide_accesses_without_spills(name):
+    workload = BY_NAME[name].resized(16384, 4096)
+    report = tw.compile(workload.text).explain(*workload.arguments("meta"), target="sm_90")
     (launch,) = report.launches
     assert launch.load_widths == launch.store_widths == (16,)
     assert "ld.global" in launch.ptx
