@@ -1,123 +1,138 @@
-"""Time each workload beside eager PyTorch, torch.compile and a device copy; with no GPU, only compile it."""
+"""Time each workload beside PyTorch's ways to run it, and a floor. With no GPU, only compile it."""
 
+import contextlib
+import importlib.util
 import json
-import statistics
-from collections.abc import Callable, Mapping, Sequence
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
 from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
+from unittest import mock
 
 import torch
 import triton
 import typer
-from rich import box
-from rich.console import Console
-from rich.table import Column, Table
 
 import tilewright as tw
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks import rows, tables
+from benchmarks.rows import Row
+from benchmarks.workloads import BY_NAME, SOFTMAX_SWEEP, WORKLOADS
+from benchmarks.workloads.workload import Workload
 from tilewright.runtime import timing
-from tilewright.runtime.report import format_bytes
+from tilewright.runtime.arguments import default_device
+from tilewright.runtime.compilation import DEFAULT_TARGET, known_target
+from tilewright.runtime.launch import gpu_name, is_gpu
 
-Row = dict[str, Any]
-Columns = Mapping[str, Callable[[Row], str]]
-BASELINES = ("eager", "torch.compile")
+DOCS = Path(__file__).parents[1] / "docs" / "benchmarks.md"
+_CACHES = ("TILEWRIGHT_CACHE_DIR", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
+_SAME_IN_EVERY_SHARD = ("measured", "sweep", "tuned", "gpu", "target", "torch", "triton")
 
-MEASURED: Columns = {
-    **{
-        f"{who}\nGPU us": partial(lambda who, row: f"{row[who]['gpu'] * 1e6:.1f}", who)
-        for who in ("tilewright", *BASELINES)
-    },
-    "copy\nGPU us": lambda row: f"{row['floor'] * 1e6:.1f}",
-    "share of\nfloor": lambda row: f"{row['floor'] / row['tilewright']['gpu']:.0%}",
-    "wall us": lambda row: f"{row['tilewright']['wall'] * 1e6:.1f}",
-    "speedup\nby wall": lambda row: f"{row['speedup']:.2f}x",
-    "first call s\nours / compile": lambda row: (
-        f"{row['tilewright']['first_call']:.2f} / {row['torch.compile']['first_call']:.2f}"
-    ),
-}
-MODELLED: Columns = {
-    "launches": lambda row: str(row["launches"]),
-    "modelled\ntraffic": lambda row: format_bytes(row["traffic_bytes"]),
-    "over\nleast": lambda row: f"{row['traffic_bytes'] / row['least_bytes']:.2f}x",
-    "load\nbytes": lambda row: "/".join(map(str, row["load_widths"])),
-    "store\nbytes": lambda row: "/".join(map(str, row["store_widths"])),
-    "registers": lambda row: str(row["registers"]),
-    "spill\nbytes": lambda row: str(row["spill_bytes"]),
-}
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
 
-def model(workload: Workload, target: str | None) -> Row:
-    report = tw.compile(workload.text).explain(*workload.arguments(torch.device("meta")), target=target)
-    launches = report.launches
-    return {
-        "workload": workload.name,
-        "shape": workload.label,
-        "target": report.target.name,
-        "launches": len(launches),
-        "traffic_bytes": report.traffic_bytes,
-        "least_bytes": report.least_bytes,
-        "scratch_bytes": report.scratch_bytes,
-        "load_widths": sorted({width for launch in launches for width in launch.load_widths}, reverse=True),
-        "store_widths": sorted({width for launch in launches for width in launch.store_widths}, reverse=True),
-        "registers": max(launch.registers for launch in launches),
-        "spill_bytes": max(launch.spill_bytes for launch in launches),
-    }
-
-
-def measure(workload: Workload, device: torch.device, bandwidth: float) -> Row:
-    args = workload.arguments(device)
-    torch.compiler.reset()
-    contenders: dict[str, Callable[..., Any]] = {
-        "tilewright": tw.compile(workload.text),
-        "eager": workload.pytorch,
-        "torch.compile": torch.compile(workload.pytorch, dynamic=False),
-    }
-    first_calls = {who: timing.first_call(partial(function, *args)) for who, function in contenders.items()}
-    workload.check(contenders["tilewright"], args)
-    times = {
-        who: {"first_call": first_calls[who], **vars(timing.measure(partial(function, *args)))}
-        for who, function in contenders.items()
-    }
-    row = model(workload, target=None)
-    speedup = min(times[who]["wall"] for who in BASELINES) / times["tilewright"]["wall"]
-    return {**row, **times, "floor": row["least_bytes"] / bandwidth, "speedup": speedup}
-
-
-def print_table(title: str, columns: Columns, rows: Sequence[Row]) -> None:
-    numbers = (Column(header, justify="right") for header in columns)
-    table = Table("workload", "shape", *numbers, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for row in rows:
-        table.add_row(row["workload"], row["shape"], *(cell(row) for cell in columns.values()))
-    print(title)
-    Console(width=200).print(table)
-
-
+@app.command()
 def main(
     patterns: Annotated[list[str] | None, typer.Argument(help="Globs over workload names.")] = None,
-    output: Annotated[Path | None, typer.Option("--json", help="Also write the results here.")] = None,
+    sweep: Annotated[bool, typer.Option("--sweep", help="Softmax over row lengths 16 to 1M.")] = False,
+    shard: Annotated[str, typer.Option(metavar="K/N", help="Every Nth workload, from the Kth.")] = "1/1",
+    tune: Annotated[bool, typer.Option("--tune", help="Tuned kernels against max-autotune.")] = False,
     target: Annotated[str | None, typer.Option(help="Only compile, for this GPU.")] = None,
+    inductor: Annotated[bool, typer.Option(help="When only compiling, count Inductor's launches.")] = True,
+    output: Annotated[Path | None, typer.Option("--json", help="Write the results here too.")] = None,
+    plot: Annotated[Path | None, typer.Option(help="Draw measured results in this .png or .svg.")] = None,
+    merge: Annotated[list[Path] | None, typer.Option(exists=True, help="Run nothing: read a shard.")] = None,
+    docs: Annotated[bool, typer.Option("--update-docs", help="Replace this table in the docs.")] = False,
 ) -> None:
     """Time each workload on the GPU. With no GPU, report what would be launched."""
-    chosen = [w for w in WORKLOADS if any(fnmatch(w.name, pattern) for pattern in patterns or ["*"])]
-    if not chosen:
-        raise typer.BadParameter(f"the workloads are {', '.join(w.name for w in WORKLOADS)}")
-    results: Row = {"torch": torch.__version__, "triton": triton.__version__}
-    if target is None and torch.cuda.is_available():
-        bandwidth, gpu = timing.copy_bandwidth(), torch.cuda.get_device_name()
-        rows = [measure(workload, torch.device("cuda"), bandwidth) for workload in chosen]
-        results |= {"measured": True, "gpu": gpu, "copy_bytes_per_second": bandwidth, "workloads": rows}
-        print_table(f"Measured on {gpu}, where a copy moves {bandwidth / 1e12:.2f} TB/s", MEASURED, rows)
-        mean = statistics.geometric_mean(row["speedup"] for row in rows)
-        print(f"Speedup over the faster of eager and torch.compile, geometric mean: {mean:.2f}x")
+    if plot and not importlib.util.find_spec("matplotlib"):
+        raise typer.BadParameter("--plot needs matplotlib: install this package's `plot` extra")
+    if merge:
+        results = _merged([json.loads(path.read_text(encoding="utf-8")) for path in merge])
     else:
-        rows = [model(workload, target) for workload in chosen]
-        results |= {"measured": False, "workloads": rows}
-        print_table(f"NOT MEASURED: compiled for {rows[0]['target']}, and not run", MODELLED, rows)
+        chosen = _chosen(SOFTMAX_SWEEP if sweep else WORKLOADS, patterns or ["*"], shard)
+        measuring = target is None and is_gpu(default_device())
+        with _measuring(tune) if measuring else _compiling(target, inductor) as (results, figures):
+            results |= {"sweep": sweep, "torch": torch.__version__, "triton": triton.__version__}
+            for position, workload in enumerate(chosen, 1):
+                print(f"[{position}/{len(chosen)}] {workload.name}", file=sys.stderr)
+                results.setdefault("workloads", []).append(figures(workload))
+                _save(results, output)  # so that a run that is cut short leaves what it has
+    _save(results, output)
+    print(tables.markdown(results), end="")
+    if docs:
+        _update_docs(results)
+    if plot and results["measured"]:
+        importlib.import_module("benchmarks.plot").plot(results, plot)
+    elif plot:
+        print("nothing was measured, so there is no plot", file=sys.stderr)
+    if any("error" in row for row in results["workloads"]):
+        raise typer.Exit(1)
+
+
+def _chosen(workloads: Sequence[Workload], patterns: Sequence[str], shard: str) -> Sequence[Workload]:
+    for pattern in patterns:
+        if not any(fnmatch(workload.name, pattern) for workload in workloads):
+            raise typer.BadParameter(f"{pattern} matches none of {', '.join(w.name for w in workloads)}")
+    matching = [w for w in workloads if any(fnmatch(w.name, pattern) for pattern in patterns)]
+    match = re.fullmatch(r"(\d+)/(\d+)", shard)
+    if not match or not 1 <= int(match[1]) <= min(int(match[2]), len(matching)):
+        raise typer.BadParameter(f"--shard takes K/N, with K from 1 to N and at most {len(matching)}")
+    return matching[int(match[1]) - 1 :: int(match[2])]
+
+
+@contextlib.contextmanager
+def _compiling(target: str | None, inductor: bool) -> Iterator[tuple[Row, Callable[[Workload], Row]]]:
+    try:
+        name = known_target(target or DEFAULT_TARGET).name
+    except tw.Error as error:
+        raise typer.BadParameter(str(error)) from None
+    comparable = inductor and name == DEFAULT_TARGET  # Inductor is told that it has an H100
+    yield {"measured": False, "target": name}, partial(rows.modelled, target=name, with_inductor=comparable)
+
+
+@contextlib.contextmanager
+def _measuring(tune: bool) -> Iterator[tuple[Row, Callable[[Workload], Row]]]:
+    """With empty caches, so that each first call compiles."""
+    with (
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
+        mock.patch.dict(os.environ, {name: os.path.join(folder, name) for name in _CACHES}),
+    ):
+        device, rates = default_device(), rows.Rates(timing.copy_bandwidth(), timing.matmul_rate())
+        # Every contender's imports and start-up go here, and not into the first workload's first call.
+        rows.measured(BY_NAME["softmax"].shrunk(), device, rates, tune=False)
+        setting = {"measured": True, "gpu": gpu_name(device), "tuned": tune, **vars(rates)}
+        yield setting, partial(rows.measured, device=device, rates=rates, tune=tune)
+
+
+def _merged(shards: Sequence[Row]) -> Row:
+    for key in _SAME_IN_EVERY_SHARD:
+        if len({shard.get(key) for shard in shards}) > 1:
+            raise typer.BadParameter(f"the files differ in {key!r}")
+    found = {row["workload"]: row for shard in shards for row in shard["workloads"]}
+    ordered = [found[w.name] for w in (*WORKLOADS, *SOFTMAX_SWEEP) if w.name in found]
+    return {**shards[0], "workloads": ordered}
+
+
+def _save(results: Row, output: Path | None) -> None:
     if output:
         output.write_text(json.dumps(results, indent=2), encoding="utf-8")
 
 
+def _update_docs(results: Row) -> None:
+    """Replace the table of this kind of run, which two comments enclose, or else add one at the end."""
+    kind = ("tuned" if results["tuned"] else "measured") if results["measured"] else results["target"]
+    name = f"{kind} sweep" if results["sweep"] else kind
+    start, end = f"<!-- {name} -->\n", f"<!-- end of {name} -->\n"
+    before, found, rest = DOCS.read_text(encoding="utf-8").partition(start)
+    heading = "" if found else f"\n## Results: {name}\n\n"
+    table = f"{start}{tables.markdown(results)}{end}"
+    DOCS.write_text(f"{before}{heading}{table}{rest.partition(end)[2]}", encoding="utf-8")
+
+
 if __name__ == "__main__":
-    typer.run(main)
+    app()

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
 
 from benchmarks.linalg_text import Tensor
 from benchmarks.workloads import layers
@@ -171,8 +171,8 @@ def sinks(batch: int, heads: int, groups: int, length: int, size: int, window: i
         return weights.columns(0, length) @ InLinalg.repeated(v, heads)
 
     def with_flex(flex: Function, q: Any, k: Any, v: Any, sink: Any) -> Any:
-        attended, log_sum = flex(q, k, v, return_lse=True)
-        return (attended * torch.sigmoid(log_sum - sink[:, None])[..., None]).to(q.dtype)
+        attended, aux = flex(q, k, v, return_aux=AuxRequest(lse=True))
+        return (attended * torch.sigmoid(aux.lse - sink[:, None])[..., None]).to(q.dtype)
 
     peers = _flex(with_flex, length, lambda b, h, query, key: (key <= query) & (key > query - window))
     inputs = {**_inputs(batch, heads, groups, length, size), "sink": Input((heads,))}

@@ -67,10 +67,6 @@ class Workload:
         types = {name: (given.shape, given.element) for name, given in self.problem.inputs.items()}
         return function_text(self.name, self.problem.linalg, types)
 
-    @property
-    def label(self) -> str:
-        return "x".join(map(str, self.sizes))
-
     def resized(self, *sizes: int) -> Workload:
         return dataclasses.replace(self, sizes=sizes)
 

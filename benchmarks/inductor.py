@@ -1,0 +1,137 @@
+"""What `torch.compile` would launch on an H100, found with no GPU: fake tensors, and a stop after codegen.
+
+This patches private parts of torch, and was written against torch 2.14.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import importlib
+import math
+import re
+import types
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+from unittest import mock
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._pytree import tree_leaves
+from triton.backends.compiler import GPUTarget
+
+_H100 = types.SimpleNamespace(
+    name="NVIDIA H100 80GB HBM3",
+    major=9,
+    minor=0,
+    multi_processor_count=132,
+    regs_per_multiprocessor=65536,
+    warp_size=32,
+    max_threads_per_multi_processor=2048,
+    max_threads_per_block=1024,
+    total_memory=80 << 30,
+    L2_cache_size=50 << 20,
+    shared_memory_per_block=49152,
+    shared_memory_per_block_optin=232448,
+    shared_memory_per_multiprocessor=233472,
+)
+_SETTINGS = {
+    "fx_graph_cache": False,
+    "compile_threads": 1,
+    # These two differ from a real run, because they compute on the device.
+    "shape_padding": False,
+    "joint_graph_constant_folding": False,
+}
+_LAUNCH = re.compile(r"\w+\.run\(|extern_kernels\.\w+\(|= torch\.ops\.aten\.|\.sum\(dim=")
+_WORKSPACE = re.compile(r"workspace_\d+ = empty_strided_cuda\(\((\d+), \).*torch\.(\w+)\)")
+
+
+@dataclass(frozen=True)
+class Plan:
+    launches: int  # Triton kernels and library calls
+    traffic_bytes: int  # each launch is charged once for what it touches of each buffer
+
+
+class _Generated(BaseException):
+    """Carries a plan out of the compiler, which would wrap an ordinary exception."""
+
+
+def plan(function: Callable[..., Any], args: Sequence[torch.Tensor]) -> Plan:
+    """Only the arguments' shapes and types matter."""
+    if not torch.version.cuda:
+        raise RuntimeError("this needs a CUDA build of torch")
+    compiler = importlib.import_module("torch._inductor.compile_fx")
+    rewrites = importlib.import_module("torch._dynamo.utils").counters["inductor"]
+    rewrites.clear()
+    with _pretending_to_have_an_h100(), compiler.config.patch(_SETTINGS), torch.no_grad():
+        with FakeTensorMode(shape_env=ShapeEnv()):
+            fakes = [torch.empty(arg.shape, dtype=arg.dtype, device="cuda:0") for arg in args]
+            graph = make_fx(lambda *tensors: tree_leaves(function(*tensors)))(*fakes)
+        try:
+            compiler.compile_fx(graph, fakes)
+        except _Generated as generated:
+            if rewrites["fuse_attention"]:
+                raise RuntimeError("it calls SDPA, which picks its kernel only on a GPU") from None
+            found: Plan = generated.args[0]
+            return found
+    raise RuntimeError("it generated no code")
+
+
+@contextlib.contextmanager
+def _pretending_to_have_an_h100() -> Iterator[None]:
+    def properties(*args: Any, **kwargs: Any) -> Any:
+        return _H100
+
+    interface = "torch._dynamo.device_interface.CudaInterface"
+    replacements = {
+        "torch.cuda.get_device_properties": properties,
+        "torch.cuda.get_device_capability": lambda *args, **kwargs: (_H100.major, _H100.minor),
+        "torch.cuda.current_device": lambda: 0,
+        f"{interface}.get_device_properties": staticmethod(properties),
+        f"{interface}.Worker.get_device_properties": staticmethod(properties),
+        f"{interface}.is_bf16_supported": staticmethod(lambda *args, **kwargs: True),
+        "torch._inductor.scheduler.has_triton": lambda: True,
+        "torch._inductor.graph.GraphLowering.compile_to_module": _stop_after_codegen,
+    }
+    driver = types.SimpleNamespace(get_current_target=lambda: GPUTarget("cuda", 90, _H100.warp_size))
+    with contextlib.ExitStack() as patches:
+        patches.enter_context(
+            mock.patch.object(importlib.import_module("triton.runtime").driver, "_active", driver)
+        )
+        for name, replacement in replacements.items():
+            patches.enter_context(mock.patch(name, replacement))
+        yield
+
+
+def _stop_after_codegen(graph: Any) -> NoReturn:
+    source = graph.codegen()[0].value
+    call = source[source.index("def call(") :].split("\ndef ")[0]
+    launches = _LAUNCH.findall(re.sub(r"(?m)^\s*#.*", "", call))
+    # Partial sums go to workspaces that the scheduler does not list: written once and read once.
+    workspaces = sum(int(size) * getattr(torch, dtype).itemsize for size, dtype in _WORKSPACE.findall(source))
+    raise _Generated(Plan(len(launches), _traffic_bytes(graph) + 2 * workspaces))
+
+
+def _traffic_bytes(graph: Any) -> int:
+    """Inductor's own count caps a buffer at 1e9 elements, and charges a gather for all of its source."""
+
+    def size(accesses: Iterable[Any]) -> int:
+        touched: collections.Counter[str] = collections.Counter()
+        for access in accesses:
+            if type(access).__name__ == "MemoryDep":
+                touched[access.name] += int(math.prod(access.size))
+            elif type(access).__name__ == "StarDep":
+                touched[access.name] += int(graph.get_numel(access.name))
+        return sum(
+            min(count, int(graph.get_numel(name))) * graph.get_dtype(name).itemsize
+            for name, count in touched.items()
+        )
+
+    nodes = graph.scheduler.nodes
+    reads = [[r for r in node.read_writes.reads if r.name not in node.get_buffer_names()] for node in nodes]
+    live = {read.name for each in reads for read in each} | set(graph.get_output_names())
+    writes = [[write for write in node.read_writes.writes if write.name in live] for node in nodes]
+    return sum(map(size, reads + writes))
