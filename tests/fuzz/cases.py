@@ -1,0 +1,100 @@
+"""A case is MLIR text whose comments describe its arguments, so that a failure is one file.
+
+// input: 3x5xf32 transposed special     a tensor: its type, then any layout and any kind of values
+// input: 7                              a scalar
+// inexact: 0 2                          the results that may differ by rounding; the rest must be equal
+// compile only                          the tensors are too large to make
+"""
+
+import ast
+import re
+
+import torch
+
+DTYPES = {
+    "f32": torch.float32,
+    "f16": torch.float16,
+    "bf16": torch.bfloat16,
+    "f64": torch.float64,
+    "i1": torch.bool,
+    "i8": torch.int8,
+    "i16": torch.int16,
+    "i32": torch.int32,
+    "i64": torch.int64,
+}
+SMALL = 4  # no finite element of an argument is larger, unless it is `large`
+LARGE = 50 * SMALL
+COMPILE_ONLY = "// compile only"
+_INF = float("inf")
+
+
+def _special(tensor, generator):
+    for value in (float("nan"), _INF, -_INF):
+        tensor[torch.rand(tensor.shape, generator=generator) < 0.7 / max(4, tensor.numel() ** 0.7)] = value
+    return tensor
+
+
+def _masked(tensor, generator):
+    """Each row starts or ends with a run of -inf, which may be all of it."""
+    if tensor.dim() == 0:
+        return tensor
+    *rows, length = tensor.shape
+    cut = torch.randint(0, length + 1 + length // 4, [*rows, 1], generator=generator)
+    hidden = torch.arange(length) < cut
+    hidden = torch.where(torch.rand([*rows, 1], generator=generator) < 0.7, hidden, hidden.flip(-1))
+    return tensor.masked_fill(hidden, -_INF)
+
+
+VALUES = {
+    "small": lambda tensor, _: tensor,
+    "special": _special,
+    "masked": _masked,
+    "large": lambda tensor, _: tensor * (LARGE // SMALL),
+}
+
+
+def _within(tensor, before: int, step: int):
+    """A copy that is a view of a larger tensor, whose other elements would show in a result."""
+    shape = [before + size * step for size in tensor.shape]
+    filler = float("nan") if tensor.is_floating_point() else 1 if tensor.dtype is torch.bool else 99
+    whole = torch.full(shape, filler, dtype=tensor.dtype)
+    return whole[(slice(before, None, step),) * tensor.dim()].copy_(tensor)
+
+
+def _transposed(tensor):
+    reverse = tuple(reversed(range(tensor.dim())))
+    return tensor.permute(reverse).contiguous().permute(reverse)
+
+
+LAYOUTS = {
+    "dense": lambda tensor: tensor,
+    "offset": lambda tensor: _within(tensor.flatten(), 1, 1).view(tensor.shape),
+    "transposed": _transposed,
+    "sliced": lambda tensor: _within(tensor, 1, 1),
+    "strided": lambda tensor: _within(tensor, 0, 2),
+    "expanded": lambda tensor: tensor[:1].expand(tensor.shape) if tensor.dim() else tensor,
+}
+
+
+def arguments_of(text: str) -> list:
+    described = re.findall(r"^// input: (.*)$", text, re.MULTILINE)
+    with torch.device("meta" if COMPILE_ONLY in text else "cpu"):
+        return [_argument(*line.split(), seed=seed) for seed, line in enumerate(described)]
+
+
+def inexact_results(text: str) -> set[int]:
+    return {
+        int(word) for line in re.findall(r"^// inexact:(.*)$", text, re.MULTILINE) for word in line.split()
+    }
+
+
+def _argument(type: str, *words: str, seed: int):
+    *sizes, element = type.split("x")
+    if element not in DTYPES:
+        return ast.literal_eval(type)
+    generator = torch.Generator().manual_seed(seed)
+    tensor = torch.randint(-SMALL, SMALL + 1, list(map(int, sizes)), generator=generator)
+    tensor = tensor > 0 if element == "i1" else tensor.to(DTYPES[element])
+    for word in sorted(words, key=LAYOUTS.__contains__):
+        tensor = LAYOUTS[word](tensor) if word in LAYOUTS else VALUES[word](tensor, generator)
+    return tensor

@@ -1,0 +1,114 @@
+"""Runs a case in each way that it can be compiled, and compares the results with the reference's."""
+
+import torch
+
+from tests.fuzz.cases import COMPILE_ONLY, arguments_of, inexact_results
+from tests.support.memory import watch_memory
+from tilewright.compiler.assumptions import Assumptions
+from tilewright.compiler.diagnostics import CompileError
+from tilewright.compiler.ir.verifier import verify
+from tilewright.compiler.schedule.target import target_named
+from tilewright.runtime.compare import compare_results
+from tilewright.runtime.compilation import Compilation
+from tilewright.runtime.launch import Constants, LoadedProgram
+from tilewright.runtime.reference import evaluate
+from tilewright.runtime.report import early_launches
+
+CPU = torch.device("cpu")
+H100 = target_named("sm_90")
+
+VARIANTS = {
+    # The target, and whether the code is specialised for the arguments' sizes and strides.
+    "tiny": ("tiny", True),
+    "sm_90": ("sm_90", True),
+    "tiny-general": ("tiny", False),
+    "sm_90-general": ("sm_90", False),
+}
+
+
+class ScriptRefused(Exception):
+    """A step of the transform script does not apply, which a random script cannot always foresee."""
+
+
+class Case:
+    def __init__(self, text: str):
+        try:
+            self.compilation = Compilation(text)
+        except CompileError as error:
+            if error.at and "transform." in text.splitlines()[error.at.line - 1]:
+                raise ScriptRefused(error.message) from None
+            raise
+        self.args = arguments_of(text)
+        self._inexact = inexact_results(text)
+        self._expected = [] if COMPILE_ONLY in text else evaluate(self.compilation.original, self.args, CPU)
+
+    def run(self, variant: str) -> None:
+        """Run the kernels in the interpreter."""
+        host = self._load(variant).host_on(CPU)
+        before = [_bytes_of(tensor) for tensor in _tensors(self.args)]
+        with watch_memory():
+            results = host(*self.args, device=CPU)
+        assert before == [_bytes_of(tensor) for tensor in _tensors(self.args)], "an argument was written"
+        owners = [t.untyped_storage().data_ptr() for t in _tensors([*self.args, *results]) if t.numel()]
+        assert len(set(owners)) == len(owners), "a result shares its memory"
+        self._compare(results)
+
+    def compile(self, variant: str) -> None:
+        """Compile the kernels for a GPU. Triton's compiler refuses much that its interpreter runs."""
+        launches = early_launches(self._load(variant), self.args, H100)
+        assert all(launch.shared_bytes <= H100.shared_bytes for launch in launches), "too much shared memory"
+
+    def check_passes(self, variant: str) -> None:
+        """Verify and evaluate the function after each pass."""
+
+        def check(name, function):
+            try:
+                verify(function)
+                self._compare(evaluate(function, self.args, CPU))
+            except Exception as error:
+                raise AssertionError(f"after {name}: {error}") from error
+
+        check("transform-interpreter", self.compilation.function)
+        self.compilation.lower(*self._setting(variant), check)
+
+    def _load(self, variant: str) -> LoadedProgram:
+        return LoadedProgram(self.compilation.program(*self._setting(variant)), Constants())
+
+    def _setting(self, variant: str):
+        (target, is_specialised), function = VARIANTS[variant], self.compilation.function
+        assumptions = Assumptions.of(function, self.args) if is_specialised else Assumptions.none(function)
+        return assumptions, target_named(target)
+
+    def _compare(self, results) -> None:
+        pairs = list(zip(results, self._expected, strict=True))
+        results = [got if isinstance(want, torch.Tensor) else type(want)(got) for got, want in pairs]
+        for position, (got, want) in enumerate(zip(results, self._expected, strict=True)):
+            if position not in self._inexact:
+                message = f"result {position} differs\n{{}}".format
+                torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True, msg=message)
+        compare_results(results, self._expected, self.compilation.original)
+
+
+def checks_for(text: str, seed: int, compile_every: int) -> list:
+    """Pairs of a method of `Case` and a variant. The slower checks take turns."""
+    if COMPILE_ONLY in text:
+        return [(Case.compile, "sm_90")]
+    checks = [(Case.check_passes, "tiny")] if seed % 4 == 0 else []
+    checks += [(Case.run, v) for v in ("tiny", "sm_90", "tiny-general" if seed % 3 else "sm_90-general")]
+    if seed % compile_every == 0:
+        checks.append((Case.compile, list(VARIANTS)[seed // compile_every % len(VARIANTS)]))
+    return checks
+
+
+def every_check(text: str) -> list:
+    if COMPILE_ONLY in text:
+        return [(Case.compile, "sm_90")]
+    return [(check, variant) for check in (Case.check_passes, Case.run, Case.compile) for variant in VARIANTS]
+
+
+def _tensors(values):
+    return [value for value in values if isinstance(value, torch.Tensor)]
+
+
+def _bytes_of(tensor) -> bytes:
+    return torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).numpy().tobytes()

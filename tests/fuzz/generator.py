@@ -1,0 +1,103 @@
+"""Valid programs, each a short chain of random steps."""
+
+import re
+from dataclasses import dataclass
+from functools import partial
+
+from tests.fuzz import control, movement, named, rows, structured
+from tests.fuzz.cases import COMPILE_ONLY
+from tests.fuzz.choices import Choices
+from tests.fuzz.scripts import script_for
+from tests.fuzz.writer import Writer, listed, typed, types
+
+_STRUCTURED = {
+    structured.elementwise: 5,
+    structured.reduction: 4,
+    structured.in_order: 1,
+    structured.selection: 1,
+    structured.scan: 0.6,
+    structured.contraction: 1,
+    structured.convolution: 0.4,
+    structured.scattered: 0.4,
+    named.on_tensors: 0.6,
+}
+_MOVEMENT = {
+    **dict.fromkeys([movement.extract_slice, movement.insert_slice, movement.collapse, movement.expand], 1),
+    **dict.fromkeys([movement.pad, movement.concat, movement.scalar], 0.8),
+    **dict.fromkeys([movement.transpose, movement.reshape, movement.recast], 0.4),
+    **dict.fromkeys([movement.insert, movement.small_tensor, movement.prefix], 0.4),
+}
+_CONTROL = {control.forall: 3, control.loop: 2, control.tile_loop: 1, control.branch: 1}
+_ROWS = {rows.row_pattern: 3, rows.attention: 1}
+
+_NAMED = dict.fromkeys([named.broadcast, named.generate, named.pack, named.pooling, named.gather], 0.25)
+_MAX_NESTING = 3
+
+
+@dataclass(frozen=True)
+class Family:
+    """How much of each kind of step its programs have."""
+
+    structured: float = 1
+    movement: float = 0.4
+    control: float = 0
+    rows: float = 0
+    steps: int = 6  # at most, not counting nested ones
+    scripted: float = 0
+    in_forall: bool = False  # whether each outermost step is one
+    is_large: bool = False  # too large to interpret, so only compiled
+
+
+FAMILIES = {
+    "chains": Family(),
+    "views": Family(movement=3),
+    "control": Family(movement=1, control=1.5, steps=3),
+    "foralls": Family(movement=1, control=2.5, steps=1, in_forall=True),
+    "scripts": Family(control=0.1, rows=0.2, scripted=1),
+    "rows": Family(structured=0.1, movement=0.15, rows=8, steps=2, scripted=0.1),
+    "large": Family(control=0.2, rows=1.5, steps=3, scripted=0.2, is_large=True),
+}
+
+
+def _step(family: Family, w: Writer) -> None:
+    nested = {partial(step, step=partial(_step, family)): weight for step, weight in _CONTROL.items()}
+    shares = [
+        (_STRUCTURED, family.structured),
+        (_MOVEMENT | _NAMED, family.movement),
+        (nested, family.control * 0.5**w.depth * (w.depth < _MAX_NESTING)),
+        (_ROWS, family.rows * (w.depth == 0)),
+    ]
+    weights = {step: weight * share for table, share in shares if share for step, weight in table.items()}
+    results = (next(iter(nested)) if family.in_forall and not w.depth else w.choose.weighted(weights))(w)
+    w.values += results
+
+
+def generate(choose: Choices, family_name: str | None = None) -> str:
+    """The text of a case. The tape's first row holds what is chosen once; each other row is a step."""
+    drawn = choose.weighted({name: 0.3 if family.is_large else 1 for name, family in FAMILIES.items()})
+    family = FAMILIES[family_name or drawn]
+    w, steps = Writer(choose, family.is_large), choose.between(1, family.steps)
+    has_script, extras = choose.chance(family.scripted), [choose.between(0, 11) for _ in range(2)]
+    while choose.next_row(len(choose.tape) <= steps):
+        _step(family, w)
+    script = script_for(w) if has_script else []
+
+    uses = re.findall(r"%\w+", "\n".join(w.lines))
+    results = [value for value in w.values[:-1] if uses.count(value.name) == 1][-2:] + w.values[-1:]
+    visible = [*w.arguments, *w.values]
+    results += [visible[-age] for age in extras if 0 < age <= min(4, len(visible))]
+    inexact = [position for position, value in enumerate(results) if not value.is_exact]
+    parameters = listed(f"{arg}: {arg.type}" for arg in w.arguments)
+    return "\n".join(
+        [
+            *([COMPILE_ONLY] if family.is_large else []),
+            *(f"// input: {description}" for description in w.arguments.values()),
+            *([f"// inexact: {' '.join(map(str, inexact))}"] if inexact else []),
+            f"func.func @main({parameters}) -> ({types(results)}) {{",
+            *w.lines,
+            f"  return {typed(results)}",
+            "}",
+            *script,
+            "",
+        ]
+    )

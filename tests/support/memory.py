@@ -1,0 +1,112 @@
+"""Watches each access that kernels make in Triton's interpreter, for faults that only a GPU would show."""
+
+from contextlib import ExitStack, contextmanager
+from unittest.mock import patch
+
+import numpy as np
+import torch
+from triton.runtime.interpreter import GridExecutor, InterpreterBuilder
+
+_NOBODY, _SEVERAL = -1, -2
+
+
+class MemoryFault(Exception):
+    """A stray access, a race between programs, or one between a program's threads."""
+
+
+class _Shadow:
+    """For each element from a tensor's first to its last: the programs that used it, and when."""
+
+    def __init__(self, tensor):
+        last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        count = last + 1 if tensor.numel() else 0
+        self.start, self.width = tensor.data_ptr(), tensor.itemsize
+        self.end = self.start + count * self.width
+        self.writer, self.reader, self.written_at, self.read_at = np.full((4, count), _NOBODY)
+
+    def holds(self, addresses) -> bool:
+        return self.start <= addresses.min() and addresses.max() < self.end
+
+    def access(self, addresses, program: int, epoch: int, is_store: bool) -> str | None:
+        """An epoch ends at each barrier. Within one, the accesses of different threads have no order."""
+        at = (addresses - self.start) // self.width
+        verb = "writes" if is_store else "reads"
+        if _is_other(self.writer[at], program).any():
+            return f"a program {verb} what another wrote"
+        if (self.written_at[at] == epoch).any():
+            return f"a program {verb} what it wrote, with no barrier between"
+        if not is_store:
+            self.reader[at] = np.where(_is_other(self.reader[at], program), _SEVERAL, program)
+            self.read_at[at] = epoch
+            return None
+        if _is_other(self.reader[at], program).any():
+            return "a program writes what another read"
+        if (self.read_at[at] == epoch).any():
+            return "a program writes what it read, with no barrier between"
+        self.writer[at], self.written_at[at] = program, epoch
+        return "two lanes of a store have one address" if len(np.unique(at)) < len(at) else None
+
+
+def _is_other(programs, program):
+    return (programs != _NOBODY) & (programs != program)
+
+
+class _Watcher:
+    def __init__(self):
+        self.shadows, self.program, self.epoch, self.kernel = [], 0, 0, ""
+
+    def launch(self, executor, *args, **_):
+        self.kernel = executor.fn.__name__
+        self.shadows = [_Shadow(arg) for arg in args if isinstance(arg, torch.Tensor)]
+
+    def next_program(self, *_):
+        self.program += 1
+        self.epoch += 1
+
+    def barrier(self, *_):
+        self.epoch += 1
+
+    def load(self, _, pointers, mask, *rest, **hints):
+        self._access(pointers, mask, is_store=False)
+
+    def store(self, _, pointers, value, mask, *rest, **hints):
+        self._access(pointers, mask, is_store=True)
+
+    def _access(self, pointers, mask, is_store):
+        addresses, active = np.broadcast_arrays(pointers.data, mask.data)
+        addresses = addresses[active.astype(bool)].astype(np.int64)
+        if not addresses.size:
+            return
+        shadow = next((shadow for shadow in self.shadows if shadow.holds(addresses)), None)
+        fault = shadow.access(addresses, self.program, self.epoch, is_store) if shadow else "a stray access"
+        if fault:
+            raise MemoryFault(f"{fault}, in {self.kernel}")
+
+
+def _preceded(owner, name, observe):
+    original = getattr(owner, name)
+
+    def observed(*args, **options):
+        observe(*args, **options)
+        return original(*args, **options)
+
+    return patch.object(owner, name, observed)
+
+
+def _poisoned_empty(*args, allocate=torch.empty, **options):
+    tensor = allocate(*args, **options)
+    return tensor.fill_(float("nan") if tensor.is_floating_point() else 77)
+
+
+@contextmanager
+def watch_memory():
+    """Within it a kernel that errs raises `MemoryFault`, and `torch.empty` holds values that show."""
+    watcher = _Watcher()
+    with ExitStack() as stack:
+        stack.enter_context(_preceded(GridExecutor, "__call__", watcher.launch))
+        stack.enter_context(_preceded(InterpreterBuilder, "set_grid_idx", watcher.next_program))
+        stack.enter_context(_preceded(InterpreterBuilder, "create_barrier", watcher.barrier))
+        stack.enter_context(_preceded(InterpreterBuilder, "create_masked_load", watcher.load))
+        stack.enter_context(_preceded(InterpreterBuilder, "create_masked_store", watcher.store))
+        stack.enter_context(patch.object(torch, "empty", _poisoned_empty))
+        yield
