@@ -180,7 +180,7 @@ class _Fusion:
         """The outermost op, in `self.loop`, that repeats `op` and does not define a needed value."""
         defining = {value.block for value in needed}
         while (parent := op.parent) is not None and parent is not self.loop:
-            if op.block in defining or parent.name == "scf.if":
+            if op.block in defining or (parent.name == "scf.if" and not _is_per_element(parent)):
                 break
             op = parent
         return op
@@ -248,6 +248,11 @@ def _redirect(request: _Request, tile: Value) -> None:
         rest = [part or Range(0, size) for part, size in zip(request.rest, slice.sizes, strict=True)]
         tile = read(builder, tile, rest, slice.kept_dims)
     slice.replace([builder.cast(tile, slice.result.type)])
+
+
+def _is_per_element(op: Op) -> bool:
+    """Whether `op` is within a body that runs for each element of a tensor, which is no place for a tile."""
+    return any(outer.name.startswith(("linalg.", "tensor.", "tm_tensor.")) for outer in op.ancestors())
 
 
 def _as_slice(op: Op) -> Slice | None:

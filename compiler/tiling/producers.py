@@ -38,7 +38,12 @@ def tileable_loops(result: Value) -> list[int | None]:
         return [loop if loop in free else None for loop in op.result_maps[result.position].positions]
     if op is None or op.name not in _TILERS:
         return [None] * result.rank
-    return [None if d == op.attrs.get("dimension") else d for d in range(result.rank)]
+    whole = {op.attrs.get("dimension"), op.attrs.get("dim")}
+    if op.name == "tensor.pad":
+        is_uniform = all(not index.uses for index in op.body.args)
+        sides = enumerate(zip(op.static_lists["low"], op.static_lists["high"], strict=True))
+        whole = {d for d, amounts in sides if amounts != (0, 0) or not is_uniform}
+    return [None if d in whole else d for d in range(result.rank)]
 
 
 def tile_producer(builder: Builder, op: Op, window: Window, destinations: Destinations) -> Op:
@@ -95,9 +100,23 @@ def _tile_softmax(builder: Builder, op: Op, window: Window, destinations: Destin
     return builder.create(op.name, [source, init], [init.type], op.attrs).result
 
 
+def _tile_alike(builder: Builder, op: Op, window: Window, _: Destinations) -> Value:
+    """The same op on that window of each tensor operand."""
+    parts = {tensor: read(builder, tensor, window) for tensor in op.operands if tensor.is_tensor}
+    tile, first = builder.insert(op.clone(dict(parts))).result, parts[op.operands[0]]
+    shape = (
+        first.shape[d] if part else size
+        for d, (part, size) in enumerate(zip(window, tile.shape, strict=True))
+    )
+    tile.type = tile.tensor_type.with_shape(shape)
+    return tile
+
+
 _TILERS: dict[str, Callable[[Builder, Op, Window, Destinations], Value]] = {
     "tensor.empty": _tile_empty,
     "tensor.cast": _tile_cast,
     "tensor.extract_slice": _tile_slice,
+    "tensor.concat": _tile_alike,
+    "tensor.pad": _tile_alike,
     "linalg.softmax": _tile_softmax,
 }
