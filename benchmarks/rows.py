@@ -91,7 +91,7 @@ def _measured(workload: Workload, device: torch.device, rates: Rates, tune: bool
     if "error" in times[OURS]:
         return {**times[OURS], "times": times}
 
-    row = _planned(tw.compile(text, tune=tune), workload.arguments("meta")) | {"times": times}
+    row: Row = _planned(tw.compile(text, tune=tune), workload.arguments("meta")) | {"times": times}
     floors = {"floor": 0, "two_read_floor": problem.reread_bytes} if problem.reread_bytes else {"floor": 0}
     for name, more_bytes in floors.items():
         moving = (row["least_bytes"] + more_bytes) / rates.copy_bytes_per_second

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import itertools
 import math
@@ -12,7 +11,7 @@ from typing import Any
 
 import torch
 
-from tilewright.compiler.diagnostics import ExecutionError, Refusal
+from tilewright.compiler.diagnostics import Refusal
 from tilewright.compiler.schedule.target import Target
 from tilewright.runtime import triton_api
 from tilewright.runtime.launch import Launcher, LoadedProgram
@@ -148,10 +147,9 @@ def explain(
 
 
 def early_launches(loaded: LoadedProgram, args: Sequence[Any], target: Target) -> list[Launch]:
-    """The launches of a call, as far as they are quick to find. What stops the call is left to the call."""
+    """The launches of a call, as far as they are quick to find."""
     trace = _Trace(loaded, args, target, limit=_EARLY_LAUNCHES)
-    with contextlib.suppress(ExecutionError):
-        trace.run()
+    trace.run()
     return trace.launches
 
 

@@ -38,13 +38,11 @@ def fastest(function: Function, builders: Sequence[Callable[[], Call | None]]) -
             now = time.monotonic()
             if now + longest_trial > started + BUDGET_SECONDS:
                 break
-            if (call := build()) is None:
-                continue
-            if position == 0:
-                expected = call()
-            seconds = _seconds(call, partial(_compare, function, expected) if position else None)
-            if seconds < best * _MARGIN:
-                winner, best = position, seconds
+            if call := build():
+                expected = expected if position else call()
+                seconds = _seconds(call, partial(_compare, function, expected) if position else None)
+                if seconds < best * _MARGIN:
+                    winner, best = position, seconds
             longest_trial = max(longest_trial, time.monotonic() - now)
     return winner
 

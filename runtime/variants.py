@@ -13,7 +13,7 @@ import torch
 
 from tilewright.codegen.program import generate
 from tilewright.compiler.assumptions import Assumptions
-from tilewright.compiler.diagnostics import CompileError, Refusal
+from tilewright.compiler.diagnostics import CompileError, ExecutionError, Refusal
 from tilewright.compiler.schedule.target import Target, candidates, fallbacks
 from tilewright.runtime import cache, launch, triton_api, tuning
 from tilewright.runtime.compilation import Compilation
@@ -90,7 +90,10 @@ class Variants:
         if recalled := self._recalled(_FITTED, request):
             return recalled
         best, tried = request.target, {self._source(request, request.target)}
-        least = self._excess(request, best)
+        try:
+            least = self._excess(request, best)
+        except ExecutionError:  # arguments that the call will refuse must decide nothing for their class
+            return best
         for model in fallbacks(request.target):
             if least == _NO_EXCESS:
                 break

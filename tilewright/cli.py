@@ -282,7 +282,7 @@ def _print_warning(message: Warning | str, *where: object, **more: object) -> No
 def main(arguments: Sequence[str] | None = None) -> None:
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = _print_warning  # type: ignore[assignment]
+            warnings.showwarning = _print_warning
             app(arguments, prog_name="tilewright")
     except Error as error:
         _report(error)

@@ -112,10 +112,10 @@ def _flex(
     """`function` takes `flex_attention`, given the mask, before the workload's arguments."""
 
     def peer(device: torch.device) -> Function:
-        mask = visible and create_block_mask(visible, None, None, length, length, device=device)
+        mask = create_block_mask(visible, None, None, length, length, device=device) if visible else None
 
-        def flex(*args: Any, **options: Any) -> Any:
-            return flex_attention(*args, block_mask=mask, enable_gqa=True, **options)
+        def flex(q: Any, k: Any, v: Any, score_mod: Any = None, **options: Any) -> Any:
+            return flex_attention(q, k, v, score_mod, mask, enable_gqa=True, **options)
 
         return torch.compile(lambda *args: function(flex, *args), dynamic=False)
 

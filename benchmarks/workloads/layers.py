@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from benchmarks.linalg_text import Tensor
 
 EPSILON = 1e-5
@@ -49,7 +51,7 @@ def silu(x: Tensor) -> Tensor:
 
 
 def gelu(x: Tensor) -> Tensor:
-    return x * ((x * 0.5**0.5).map("math.erf") + 1.0) * 0.5
+    return x * ((x * math.sqrt(0.5)).map("math.erf") + 1.0) * 0.5
 
 
 def softcap(x: Tensor, cap: float) -> Tensor:

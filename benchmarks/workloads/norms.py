@@ -106,7 +106,7 @@ def qk_norm_rope(tokens: int, query_heads: int, key_heads: int, size: int) -> Pr
 
 
 def _quantized_in_pytorch(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    groups = x.float().unflatten(-1, (-1, _FP8_GROUP))
+    groups = x.float().view(len(x), -1, _FP8_GROUP)
     scale = groups.abs().amax(-1, keepdim=True).clamp(min=_LEAST_AMAX) / _FP8_MAX
     return (groups / scale).clamp(-_FP8_MAX, _FP8_MAX).to(torch.float8_e4m3fn).flatten(-2), scale.squeeze(-1)
 

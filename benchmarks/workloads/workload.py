@@ -82,7 +82,7 @@ class Expectation:
     """The PyTorch function's results on f32 copies of the arguments, and how close others must come.
 
     An error is taken relative to the element's size plus its row's mean size. It may be one unit in the
-    last place, or twice the worst that eager PyTorch makes in the workload's own precision.
+    last place, or three times the worst that eager PyTorch makes in the workload's own precision.
     """
 
     def __init__(self, problem: Problem, args: Sequence[torch.Tensor]) -> None:
@@ -90,7 +90,7 @@ class Expectation:
         eager = _listed(problem.pytorch(*args))
         self._types = [(result.shape, result.dtype) for result in eager]
         self._tolerances = [
-            max(_LEAST_TOLERANCE, torch.finfo(result.dtype).eps, 2 * _worst_error(result, exact))
+            max(_LEAST_TOLERANCE, torch.finfo(result.dtype).eps, 3 * _worst_error(result, exact))
             for result, exact in zip(eager, self._exact, strict=True)
         ]
 

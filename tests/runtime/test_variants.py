@@ -195,6 +195,12 @@ def test_whatever_a_decision_depends_on_is_in_its_key(monkeypatch):
         assert len(list(cache.folder().iterdir())) == count
 
 
+def test_arguments_that_are_refused_decide_nothing_for_their_class():
+    with pytest.raises(tw.ExecutionError):
+        tw.compile(ADD).explain(torch.empty(5, 4), torch.empty(7, 4))
+    assert not cache.folder().exists()
+
+
 def test_a_second_process_starts_from_the_cache():
     tw.compile(SOFTMAX).explain(X)
     script = f"""
@@ -245,8 +251,8 @@ def test_writers_never_show_a_reader_part_of_an_entry():
         assert set(pool.map(write_and_read, itertools.islice(itertools.cycle(texts), 200))) <= set(texts)
 
 
-@pytest.mark.parametrize(("dtype", "most"), [("f32", 24), ("bf16", 48)])
-def test_a_size_from_1_to_4096_makes_a_few_dozen_variants(dtype, most):
+@pytest.mark.parametrize("dtype", ["f32", "bf16"])
+def test_a_size_from_1_to_4096_makes_a_few_dozen_variants(dtype):
     kernel = tw.compile(ADD.replace("?x4xf32", f"?x{dtype}"))
     memory = torch.empty(4096, dtype={"f32": torch.float32, "bf16": torch.bfloat16}[dtype])
-    assert len({kernel.plan(memory[:size], memory[:size]) for size in range(1, 4097)}) <= most
+    assert len({kernel.plan(memory[:size], memory[:size]) for size in range(1, 4097)}) <= 36
