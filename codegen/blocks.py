@@ -14,6 +14,7 @@ from tilewright.codegen import scalars
 from tilewright.codegen.code import Code
 from tilewright.compiler.ir.affine import Expr, Var
 from tilewright.compiler.ir.attributes import Scalar
+from tilewright.compiler.ir.scalar_ops import SCALAR_OPS
 from tilewright.compiler.ir.types import F32, I1, I32, ScalarType
 
 
@@ -124,7 +125,8 @@ class Blocks:
         return self.apply(" & ".join(f"{{{i}}}" for i in range(len(present))), I1, *present, hint="inside")
 
     def combine(self, name: str, left: Block, right: Block) -> Block:
-        return self.apply(scalars.combine(name, left.type, "{0}", "{1}"), left.type, *_plain(left, right))
+        operands = _plain(left, right) if SCALAR_OPS[name].literals else (left, right)
+        return self.apply(scalars.combine(name, left.type, "{0}", "{1}"), left.type, *operands)
 
     def reduce(self, name: str, block: Block, reduced: Iterable[Axis]) -> Block:
         block = self.broadcast(block, union(block.axes, reduced := union(reduced)))

@@ -102,6 +102,12 @@ class Code:
             statements.append(statements.pop(max(i for i, s in enumerate(statements) if s.scope)))
         statements.append(_Statement(header, scope=scope))
 
+    @contextmanager
+    def discarded(self) -> Iterator[None]:
+        self._scopes.append(_Scope())
+        yield
+        self._scopes.pop()
+
     def recall(self, key: Hashable) -> Any:
         """What was remembered in this scope or one around it, or None."""
         return next((scope.known[key] for scope in self._scopes if key in scope.known), None)

@@ -76,12 +76,15 @@ class Dotting(Reduction):
             options = ", out_dtype=tl.int32" if type is I32 else precision
             return [blocks.define(f"tl.dot({', '.join(matrices)}, {state[0].text}{options})", flat, type)]
 
-        (product,) = self.over_reduced([blocks.broadcast(blocks.constant(0, type), flat)], step)
-        result = blocks.relabel(
-            self._reshaped(product.text, flat, [*rows, *columns]), [*rows, *columns], type
-        )
         init = self.init(0, at)
-        return {0: result if init.constant == 0 else blocks.apply("{0} + {1}", type, init, result)}
+        start = (
+            blocks.broadcast(init, flat).text
+            if init.constant is not None
+            else self._matrix(init, rows, columns)
+        )
+        (product,) = self.over_reduced([Block(start, flat, type)], step)
+        axes = [*rows, *columns]
+        return {0: blocks.relabel(self._reshaped(product.text, flat, axes), axes, type)}
 
     def _matrix(self, block: Block, first: Axes, second: Axes) -> str:
         order = [*first, *second]

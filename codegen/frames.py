@@ -98,6 +98,8 @@ class Frame:
             if left.constant is None or right.constant is None:
                 return [self.indices.compare(left, relation, right)]
         operands = [self.block(operand) for operand in op.operands]
+        if op.name == "arith.select" and operands[0].constant is not None:
+            return [self.blocks.select(*operands)]
         if op.name == "arith.extf" and op.result.type is F32:
             return operands  # widened where it is used, so that a dot can take it as it is
         operands = [self.blocks.widen(operand) for operand in operands]

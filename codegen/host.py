@@ -106,12 +106,9 @@ class Host:
         if op.name == "tensor.empty":
             return self._allocate(hint_for(value, "empty"), self.sizes.shape(value), value.element)
         if op.name in RESHAPES:
-            source = self._value(op.operands[0])
-            return (
-                source
-                if op.name == "tensor.cast"
-                else f"{source}.view({self._shape(self.sizes.shape(value))})"
-            )
+            base, shape = base_of(value), self.sizes.shape(value)
+            source = self._value(base)
+            return source if shape == self.sizes.shape(base) else f"{source}.view({self._shape(shape)})"
         constant = op.attrs["value"]
         if isinstance(constant, Dense):
             return f"{self.name_for(value, constant)}(device)"

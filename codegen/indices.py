@@ -116,7 +116,11 @@ class Indices:
         """None if the mask is true everywhere."""
         if mask >= NOWHERE:
             return self.blocks.constant(0, I1)
-        return self.blocks.both(*map(self._holds, sorted(mask, key=lambda slack: slack.key)))
+        slacks = sorted(mask, key=lambda slack: slack.key)
+        for slack in list(slacks):
+            if any(other is not slack and is_nonnegative(slack - other) for other in slacks):
+                slacks.remove(slack)
+        return self.blocks.both(*map(self._holds, slacks))
 
     def _holds(self, slack: Expr) -> Block:
         def varies(monomial: tuple[Atom, ...]) -> bool:
@@ -124,10 +128,17 @@ class Indices:
             return any(isinstance(leaf, Var) and not self._is_uniform(leaf) for leaf in leaves)
 
         varying = Expr({m: c for m, c in slack.terms.items() if varies(m)})
-        if varying.constant == 0:
+        # Triton sees that a mask is the same across a vector only in `lanes < bound`.
+        plain = Expr({m: c for m, c in varying.terms.items() if not any(isinstance(a, Call) for a in m)})
+        if self.axes_of([plain]):
+            varying = plain
+        elif varying.constant == 0:
             varying = slack - slack.offset
         fixed = slack - varying
-        if next(reversed(varying.terms.values())) < 0:
+        innermost = max(
+            varying.terms, key=lambda m: [axis.serial for axis in self.axes_of([Expr({m: 1})])[-1:]]
+        )
+        if varying.terms[innermost] < 0:
             return self.compare(-varying, "<", fixed + 1)
         return self.compare(varying, ">=", -fixed)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tilewright.codegen.blocks import Block, Blocks, Mask, dtype_of
@@ -13,7 +13,7 @@ from tilewright.codegen.indices import Indices, fits_32_bits
 from tilewright.codegen.memory import Memory
 from tilewright.codegen.names import Names, hint_for
 from tilewright.codegen.precision import Precision
-from tilewright.codegen.signature import Argument, Signature
+from tilewright.codegen.signature import Argument, Layout, Signature
 from tilewright.codegen.storage import Storage
 from tilewright.codegen.sweeps import Sweeps
 from tilewright.codegen.tensors import NeedsMemory, Tensors
@@ -31,8 +31,7 @@ class Surroundings:
     """What a kernel needs to know of the function that it is part of."""
 
     sizes: Sizes
-    strides: Callable[[Value], Shape | None]
-    is_aligned: Callable[[Value], bool]
+    layouts: Mapping[Value, Layout]
     precision: Precision
     tf32: bool
     spans: dict[str, Span]
@@ -73,7 +72,7 @@ class _Emitter:
         self.sizes, self.in_memory = surroundings.sizes, in_memory
         self.code = Code()
         self.blocks = Blocks(self.code)
-        self.signature = Signature(self.blocks, self.sizes, surroundings.strides)
+        self.signature = Signature(self.blocks, self.sizes, surroundings.layouts)
         self.indices = Indices(self.blocks, self._resolve, self._is_parameter)
         exact, spans = surroundings.precision.exact, surroundings.spans
         self.frame = Frame(
@@ -107,9 +106,8 @@ class _Emitter:
         """What Triton compiles a parameter as."""
         if scalar_type or isinstance(argument, Var):
             return str(scalar_type)
-        return (
-            f"{argument.element}* {not isinstance(argument, Value) or self.surroundings.is_aligned(argument)}"
-        )
+        layout = self.surroundings.layouts.get(argument) if isinstance(argument, Value) else None
+        return f"{argument.element}* {(layout or Layout()).is_aligned}"
 
     def _options(self, lines: Sequence[str]) -> dict[str, int | bool]:
         options: dict[str, int | bool] = {"num_warps": self.schedule.num_warps}
@@ -125,7 +123,8 @@ class _Emitter:
         """Take the induction variables from the program's number, the last one fastest."""
         rest = self.blocks.define("tl.program_id(0)", (), I32, "program")
         program = self.indices.bind(Var("program", [0], [product(trips) - 1, 2**31 - 2]), rest)
-        for d, variable in reversed(list(enumerate(self.loop.induction_vars))):
+        counters: list[Block] = []
+        for d in reversed(range(len(trips))):
             count = self.indices.operand(trips[d], I32)  # the whole grid fits in 32 bits
             trip = rest
             if trips[d].constant in (0, 1):
@@ -133,6 +132,13 @@ class _Emitter:
             elif any(outer.constant != 1 for outer in trips[:d]):
                 trip = self.blocks.apply("{0} % {1}", I32, rest, count, hint="tile")
                 rest = self.blocks.apply("{0} // {1}", I32, rest, count, hint="rest")
+            counters.insert(0, trip)
+        if self.schedule.grouped_rows:
+            counts = [self.indices.value(count, I32) for count in trips[-2:]]
+            grouped = f"tl.swizzle2d({{0}}, {{1}}, {{2}}, {{3}}, {self.schedule.grouped_rows})"
+            pair = self.blocks.apply(grouped, I32, *counters[-2:], *counts, hint="grouped")
+            counters[-2:] = [self.blocks.define(f"{pair.text}[{i}]", (), I32, "tile") for i in range(2)]
+        for d, (variable, trip) in enumerate(zip(self.loop.induction_vars, counters, strict=True)):
             lower, _, step = self.sizes.each(self.loop.ranges[d])
             value = lower + self.indices.bind(Var("trip", [0], [trips[d] - 1, 2**31 - 2]), trip) * step
             unknown = self.sizes.of(variable).atom

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tilewright.codegen.blocks import Block, Mask, union
 from tilewright.codegen.indices import NOWHERE, Indices, fits_32_bits, inside
@@ -24,6 +26,7 @@ class Buffer:
     element: ScalarType
     shape: Shape
     strides: Shape
+    is_aligned: bool
     is_written: bool = False  # by this kernel, so a load from it stays where it is put
 
 
@@ -59,9 +62,22 @@ class Window:
 Place = Buffer | Window
 
 
+class Access(NamedTuple):
+    buffer: Buffer
+    offset: Expr
+
+
 class Memory:
     def __init__(self, indices: Indices) -> None:
         self.indices, self.blocks, self.code = indices, indices.blocks, indices.blocks.code
+        self._accesses: list[Access] = []
+
+    @contextmanager
+    def rehearsal(self) -> Iterator[list[Access]]:
+        """Emits nothing, and lists the accesses that would have been made."""
+        self._accesses = []
+        with self.code.discarded():
+            yield self._accesses
 
     def load(self, place: Place, indices: Sequence[Expr], mask: Mask) -> Block:
         buffer, indices, mask = _locate(place, indices, mask)
@@ -99,12 +115,12 @@ class Memory:
     def _address(self, buffer: Buffer, indices: Sequence[Expr]) -> Block:
         pairs = list(zip(indices, buffer.strides, strict=True))
         flat = total(index * stride for index, stride in pairs)
+        self._accesses.append(Access(buffer, flat))
         pointer = Block(buffer.pointer, (), I64)
         if flat.constant == 0:
             return pointer
-        if flat.constant is not None or any(
-            isinstance(a, Call) and a.function == "mod" for a in flat.atoms()
-        ):
+        # Quotients may cancel in the sum, or show Triton that it is aligned.
+        if flat.constant is not None or any(isinstance(atom, Call) for atom in flat.atoms()):
             offset = self.indices.block(simplify(flat))
         else:
             offset = self._offset(pairs, I32 if fits_32_bits(flat) else I64)

@@ -11,6 +11,7 @@ from tilewright.codegen.host import Host, Stride
 from tilewright.codegen.kernel import Kernel, Surroundings, emit_kernel
 from tilewright.codegen.names import Names, hint_for, position_of
 from tilewright.codegen.precision import precision_of
+from tilewright.codegen.signature import Layout
 from tilewright.compiler.analysis.sizes import Shape, SizeClass, Sizes
 from tilewright.compiler.assumptions import ArgumentClass
 from tilewright.compiler.diagnostics import Span
@@ -68,12 +69,12 @@ class _Generator:
         self.constants: dict[str, Dense] = {}
         self._kernel_names: dict[str, str] = {}
         self._constant_names: dict[Value, str] = {}
-        classes = dict(zip(self.function.args, lowered.assumptions.arguments, strict=True))
-        strides = {arg: _strides(arg, c) for arg, c in classes.items() if arg.is_tensor and not c.contiguous}
+        classes = zip(self.function.args, lowered.assumptions.arguments, strict=True)
         self.surroundings = Surroundings(
             sizes=Sizes(self.function),
-            strides=strides.get,
-            is_aligned=lambda tensor: tensor not in classes or classes[tensor].aligned,
+            layouts={
+                arg: Layout(None if c.contiguous else _strides(arg, c), c.aligned) for arg, c in classes
+            },
             precision=precision_of(self.function),
             tf32=lowered.assumptions.tf32,
             spans={},

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 from tilewright.codegen import scalars
+from tilewright.codegen.alignment import Piece
 from tilewright.codegen.blocks import Axes, Block, Mask, union
 from tilewright.codegen.frames import BodyFrame
 from tilewright.codegen.indices import EVERYWHERE, inside
@@ -95,10 +97,8 @@ class Reduction:
     def axes(self, loops: Sequence[int]) -> Axes:
         return union(axes_in([self.lanes[loop] for loop in loops]))
 
-    def frame(self, at: At) -> BodyFrame:
-        return BodyFrame(
-            self.tensors.frame, self.op, [at[loop] for loop in range(self.op.num_loops)], EVERYWHERE
-        )
+    def frame(self, at: At, mask: Mask = EVERYWHERE) -> BodyFrame:
+        return BodyFrame(self.tensors.frame, self.op, [at[loop] for loop in range(self.op.num_loops)], mask)
 
     def step_at(self, at: At, indices: Sequence[Expr]) -> tuple[At, Mask]:
         """All the loops' indices at one block of the reduced ones, and the lanes of it that are in range."""
@@ -133,32 +133,46 @@ class Combining(Reduction):
             for c, init in zip(self.combiners, inits, strict=True)
         ]
 
-        def step(indices: list[Expr], state: State) -> State:
-            here, mask = self.step_at(at, indices)
-            terms = self.frame(here).evaluate([combiner.term for combiner in self.combiners])
-            terms = [self.masked(blocks.widen(t), mask, e) for t, e in zip(terms, identities, strict=True)]
-            if not state:
-                return terms
-            return [
-                blocks.combine(c.name, *pair) for c, *pair in zip(self.combiners, state, terms, strict=True)
-            ]
+        totals: State = []
+        for piece in self.storage.alignment.pieces(self.lanes[self.reduced[-1]], partial(self._touch, at)):
+            totals = self._combined(totals, self._total(at, piece, identities))
+        return {i: self._join(combiner, inits[i], totals[i]) for i, combiner in enumerate(self.combiners)}
 
-        every_axis = self.axes(range(self.op.num_loops))
-        start = [blocks.broadcast(identity, every_axis) for identity in identities if self.is_looped]
-        partials = self.over_reduced(start, step)
-        return {
-            i: self._join(
-                combiner, inits[i], blocks.reduce(combiner.name, partials[i], self.axes(self.reduced))
-            )
-            for i, combiner in enumerate(self.combiners)
-        }
+    def _touch(self, at: At, index: Expr) -> None:
+        outer = [self.lanes[loop].index for loop in self.reduced[:-1]]
+        if all(self.lanes[loop].is_whole for loop in self.reduced[:-1]):
+            self.frame(self.step_at(at, [*outer, index])[0]).evaluate([c.term for c in self.combiners])
+
+    def _total(self, at: At, piece: Piece, identities: State) -> State:
+        """Of one piece of the innermost reduced loop, and all of the others."""
+        blocks, lanes = self.blocks, [*(self.lanes[loop] for loop in self.reduced[:-1]), piece.lanes]
+
+        def step(indices: list[Expr], state: State) -> State:
+            position, counted = piece.place(indices[-1])
+            here, mask = self.step_at(at, [*indices[:-1], position])
+            terms = self.frame(here, counted).evaluate([combiner.term for combiner in self.combiners])
+            pairs = zip(terms, identities, strict=True)
+            return self._combined(state, [self.masked(blocks.widen(t), mask | counted, e) for t, e in pairs])
+
+        every_axis = union(self.axes(self.kept), axes_in(lanes))
+        is_looped = not all(dimension.is_whole for dimension in lanes)
+        start = [blocks.broadcast(identity, every_axis) for identity in identities if is_looped]
+        partials = zip(self.combiners, self.sweeps.fold(lanes, start, step), strict=True)
+        return [blocks.reduce(combiner.name, block, axes_in(lanes)) for combiner, block in partials]
+
+    def _combined(self, earlier: State, later: State) -> State:
+        if not earlier:
+            return later
+        return [
+            self.blocks.combine(c.name, a, b) for c, a, b in zip(self.combiners, earlier, later, strict=True)
+        ]
 
     def _join(self, combiner: Combiner, init: Block, reduced: Block) -> Block:
         if combiner.negated:
             return self.blocks.apply(
                 "{0} ^ {1}" if init.type is I1 else "{0} - {1}", init.type, init, reduced
             )
-        if str(init.constant) == str(self.blocks.constant(combiner.identity, combiner.type).constant):
+        if str(init.constant) == str(combiner.identity):
             return reduced
         return self.blocks.combine(combiner.name, reduced, init)
 

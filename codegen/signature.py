@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tilewright.codegen.blocks import Block, Blocks, dtype_of
 from tilewright.codegen.indices import fits_32_bits
@@ -25,6 +26,11 @@ class Scratch:
     element: ScalarType
 
 
+class Layout(NamedTuple):
+    strides: Shape | None = None  # if not contiguous
+    is_aligned: bool = True
+
+
 Argument = Value | Var | Scratch
 
 
@@ -36,28 +42,30 @@ class Parameter:
 
 
 class Signature:
-    def __init__(self, blocks: Blocks, sizes: Sizes, strides: Callable[[Value], Shape | None]) -> None:
-        """`strides` gives those of a buffer that is not contiguous."""
-        self.blocks, self.sizes, self.strides = blocks, sizes, strides
+    def __init__(self, blocks: Blocks, sizes: Sizes, layouts: Mapping[Value, Layout]) -> None:
+        """A tensor that is not in `layouts` was allocated by the host."""
+        self.blocks, self.sizes, self.layouts = blocks, sizes, layouts
         self._parameters: dict[Argument, Parameter] = {}
 
     def buffer(self, tensor: Value, is_written: bool = False) -> Buffer:
         name, shape = hint_for(tensor, "out" if is_written else "tmp"), self.sizes.shape(tensor)
         pointer = self._token(tensor, f"{name}_ptr", None)
+        strides, is_aligned = self.layouts.get(tensor, Layout())
         return Buffer(
-            name, pointer, tensor.element, shape, self.strides(tensor) or row_major(shape), is_written
+            name, pointer, tensor.element, shape, strides or row_major(shape), is_aligned, is_written
         )
 
     def scratch(self, scratch: Scratch) -> Buffer:
         pointer = self._token(scratch, f"{scratch.name}_ptr", None)
-        return Buffer(scratch.name, pointer, scratch.element, scratch.shape, row_major(scratch.shape), True)
+        strides = row_major(scratch.shape)
+        return Buffer(scratch.name, pointer, scratch.element, scratch.shape, strides, True, is_written=True)
 
     def integer(self, unknown: Var) -> Block:
         divisor = unknown.source.divisor if isinstance(unknown.source, Origin) else 1
         name = unknown.name if divisor == 1 else f"{unknown.name}_by{divisor}"
         if fits_32_bits(unknown.expr):
             return Block(self._token(unknown, name, I32), (), I32)
-        # Triton's interpreter ignores annotations, here and for floats.
+        # Triton's own interpreter, which may run an emitted module, ignores annotations.
         return self.blocks.define(f"tl.cast({self._token(unknown, name, I64)}, tl.int64)", (), I64, name)
 
     def real(self, value: Value) -> Block:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from functools import partial
 
-from tilewright.codegen.blocks import Block, union
+from tilewright.codegen.alignment import Alignment, Piece
+from tilewright.codegen.blocks import Block, Mask, union
 from tilewright.codegen.indices import EVERYWHERE
 from tilewright.codegen.memory import Place, Region, Window
 from tilewright.codegen.names import hint_for
@@ -25,6 +27,7 @@ class Storage:
         self.tensors, self.sweeps, self.memory = tensors, sweeps, tensors.memory
         self.sizes, self.blocks = tensors.sizes, tensors.blocks
         self.dispatch, self.signature = tensors.environment.dispatch, tensors.environment.signature
+        self.alignment = Alignment(sweeps, self.memory)
         self.program, self.in_memory = program, in_memory
 
     def hold(self, tensor: Value, block: Block, lanes: Sequence[Lanes], key: Value | None = None) -> None:
@@ -81,14 +84,30 @@ class Storage:
             if self.tensors.held.get(tensor) != place and not is_undefined(tensor):
                 by_shape.setdefault(place.shape, []).append((place, tensor))
         for shape, alike in by_shape.items():
+            if shape:
+                *outer, row = self.sweeps.cover(shape)
+                self.sweeps.each(outer, partial(self._copy_rows, alike, row, self.sweeps.has_looped))
+            else:
+                self._copy(alike, [], EVERYWHERE)
 
-            def copy(indices: list[Expr], alike: list[Write] = alike) -> None:
-                for place, tensor in alike:
-                    self.memory.store(
-                        place, indices, self.tensors.read(tensor, indices, EVERYWHERE), EVERYWHERE
-                    )
+    def _copy_rows(self, writes: Sequence[Write], row: Lanes, backwards: bool, outer: list[Expr]) -> None:
+        """A second pass over a long row goes `backwards`, to meet what the first left in the cache."""
 
-            self.sweeps.each(self.sweeps.cover(shape), copy)
+        def copy(piece: Piece, indices: list[Expr]) -> None:
+            (index,), lanes = indices, piece.lanes
+            if backwards and not lanes.is_whole:
+                index = (lanes.extent - 1) // lanes.size * lanes.size - index + 2 * lanes.index
+            position, mask = piece.place(index)
+            self._copy(writes, [*outer, position], mask)
+
+        for piece in self.alignment.pieces(
+            row, lambda index: self._copy(writes, [*outer, index], EVERYWHERE)
+        ):
+            self.sweeps.each([piece.lanes], partial(copy, piece))
+
+    def _copy(self, writes: Sequence[Write], indices: list[Expr], mask: Mask) -> None:
+        for place, tensor in writes:
+            self.memory.store(place, indices, self.tensors.read(tensor, indices, mask), mask)
 
     def snapshot(self, tensor: Value) -> Value:
         """A stand-in for a tensor that is computed now, before what it reads is overwritten."""

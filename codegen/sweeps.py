@@ -48,6 +48,7 @@ class Sweeps:
         self.indices, self.blocks, self.code = indices, indices.blocks, indices.blocks.code
         self.schedule = schedule
         self.held: set[Expr] = set()  # the sizes of tiles in registers, which are best not cut
+        self.has_looped = False
         self._axes: dict[tuple[Expr, int, int], Axis] = {}
 
     def fits(self, extents: Sequence[Expr]) -> bool:
@@ -119,6 +120,7 @@ class Sweeps:
         """The arguments of `Code.nested` for a loop that binds `counter`."""
         type = I32 if all(map(fits_32_bits, (lower, upper + step))) else I64
         bounds = [self.indices.operand(bound, type).text for bound in (lower, upper, step)]
+        self.has_looped = True
         token = self.code.variable(counter.name)
         self.indices.bind(counter, Block(token, (), type))
         shown = bounds[:2] if step == ONE else bounds

@@ -7,7 +7,7 @@ evaluated at the reader's indices. A lane whose indices are out of range gets so
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tilewright.codegen.blocks import Axis, Block, Mask
 from tilewright.codegen.frames import BodyFrame, Frame
@@ -16,7 +16,7 @@ from tilewright.codegen.memory import Buffer, Memory, Place, Region, row_major
 from tilewright.codegen.names import hint_for
 from tilewright.compiler.analysis.bounds import is_nonnegative, simplify
 from tilewright.compiler.analysis.sizes import Shape, Sizes
-from tilewright.compiler.ir.affine import ZERO, Expr, delinearize, linearize
+from tilewright.compiler.ir.affine import ONE, ZERO, Expr, delinearize, linearize, maximum, minimum
 from tilewright.compiler.ir.core import Op, Value
 from tilewright.compiler.ir.ops import Slice, Structured
 
@@ -110,8 +110,8 @@ class Tensors:
         old, new = self.sizes.shape(source), self.sizes.shape(op.result)
         home = self._home(source)
         if isinstance(home, Buffer) and home.strides == row_major(old) and len(new) < len(old):
-            viewed = Buffer(home.name, home.pointer, home.element, new, row_major(new), home.is_written)
-            return self.memory.load(viewed, indices, mask)
+            return self.memory.load(replace(home, shape=new, strides=row_major(new)), indices, mask)
+        pairs: list[tuple[Sequence[int], Sequence[int]]]
         if op.name == "tensor.reshape":
             pairs = [(range(len(new)), range(len(old)))]
         else:
@@ -138,11 +138,10 @@ class Tensors:
         for index, offset, size, stride in zip(
             indices, region.offsets, region.sizes, region.strides, strict=True
         ):
-            distance, step = (
-                (offset - index, -stride) if is_nonnegative(-stride) else (index - offset, stride)
-            )
-            if size.constant == 1 or step.constant == 0:
-                step = ZERO + 1
+            direction = ONE if is_nonnegative(stride) else simplify(minimum(1, maximum(-1, 2 * stride + 1)))
+            distance, step = (index - offset) * direction, simplify(maximum(1, stride, -stride))
+            if size.constant == 1:
+                step = ONE
             moved.append(distance // step)
             slacks += [distance, (size - 1) * step - distance, -(distance % step)]
         kept = [moved[d] for d in region.kept_dims]

@@ -9,12 +9,22 @@ from tilewright.compiler.analysis.sizes import Sizes
 from tilewright.compiler.assumptions import Assumptions
 from tilewright.compiler.diagnostics import Refusal
 from tilewright.compiler.ir.ops import Function
-from tilewright.compiler.passes.normalize import NORMALIZE, fuse
+from tilewright.compiler.online.concats import split_at_concats
+from tilewright.compiler.online.gathers import sum_instead_of_gathering
+from tilewright.compiler.online.narrowing import narrow_contractions
+from tilewright.compiler.passes.normalize import NORMALIZE, fuse, simplify_generics
 from tilewright.compiler.schedule.groups import Setting
+from tilewright.compiler.schedule.placement import host_blocks
 from tilewright.compiler.schedule.schedule import Dispatch
 from tilewright.compiler.schedule.scheduler import Scheduler
 from tilewright.compiler.schedule.target import Target
 from tilewright.compiler.syntax.module import Module
+
+_PREPARATIONS = [
+    ("narrow-contractions", narrow_contractions),
+    ("split-at-concats", split_at_concats),
+    ("sum-instead-of-gathering", sum_instead_of_gathering),
+]
 
 
 @dataclass(frozen=True)
@@ -48,10 +58,19 @@ def _lower_in_place(
         else:
             step(function)
         after_pass(name, function)
-    scheduler = Scheduler(function, Setting(Sizes(function), target, assumptions.unit_strides(function)))
+    sizes = Sizes(function)
+    for name, rewrite in _PREPARATIONS:
+        if [block for block in host_blocks(function.body) if rewrite(block, sizes)]:
+            simplify_generics(function)
+            fuse(function)
+            after_pass(name, function)
+            sizes = Sizes(function)
+    scheduler = Scheduler(function, Setting(sizes, target, assumptions.unit_strides(function)))
     dispatches = scheduler.run()
     after_pass("form-dispatches", function)
-    return Lowered(function, assumptions, dispatches, refusals + scheduler.refusals)
+    # What elementwise fusion left apart, the scheduler has mostly put in one kernel since.
+    lasting = [refusal for refusal in refusals if refusal.at in scheduler.stored]
+    return Lowered(function, assumptions, dispatches, lasting + scheduler.refusals)
 
 
 def form_dispatches(function: Function, target: Target) -> None:

@@ -28,7 +28,7 @@ def narrow(values: Array, dtype: torch.dtype) -> Array:
         single = (truncated.view(np.uint32) | (truncated != values)).view(np.float32)
     if dtype.itemsize == 1:
         single = np.clip(single, torch.finfo(dtype).min, torch.finfo(dtype).max)
-    return torch.from_numpy(single).to(dtype).view(torch.uint8).numpy().view(f"u{dtype.itemsize}")
+    return torch.from_numpy(single).to(dtype).view(getattr(torch, f"uint{8 * dtype.itemsize}")).numpy()
 
 
 def toward_zero(stored: Array, rounded: Array, exact: Array) -> Array:

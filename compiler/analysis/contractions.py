@@ -10,6 +10,7 @@ from tilewright.compiler.ir.ops import Structured
 from tilewright.compiler.ir.types import BF16, F16, F32, I8, I32
 
 MIN_DOT_SIZE = 16
+_REACH = 12
 _PRODUCTS = {"arith.addf": "arith.mulf", "arith.addi": "arith.muli"}
 
 
@@ -51,3 +52,14 @@ def contraction_of(op: Structured) -> Contraction | None:
     if not left - right or not right - left:
         return None
     return Contraction(factors[0], factors[1], frozenset(left - right), frozenset(right - left))
+
+
+def follows_contraction(op: Structured) -> bool:
+    """Whether `op` is one, or its largest inputs come from one through a few elementwise ops."""
+    found = [op]
+    for reader in found:
+        if len(found) < _REACH and (reader is op or reader.is_elementwise):
+            rank = max((tensor.rank for tensor in reader.inputs), default=0)
+            producers = (tensor.op for tensor in reader.inputs if tensor.rank == rank)
+            found += [p for p in producers if isinstance(p, Structured) and p not in found]
+    return any(map(contraction_of, found))

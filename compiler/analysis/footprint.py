@@ -55,7 +55,7 @@ def live_bytes(ops: Iterable[Op], sizes: Sizes) -> int:
     for position, op in enumerate(steps):
         if points(sizes.extents(op)) == largest:
             widest = max([widest, *(8 for inner in op.body for r in inner.results if r.type is F64)])
-            for tensor in [*op.inputs, *op.results]:
+            for tensor in map(_before_widening, [*op.inputs, *op.results]):
                 if tensor.is_tensor and points(sizes.shape(tensor)) == largest:
                     spans[tensor] = (spans.get(tensor, (position,))[0], position)
     across = (
@@ -68,3 +68,15 @@ def live_bytes(ops: Iterable[Op], sizes: Sizes) -> int:
         if op.reduction_loops
     )
     return max([widest, *across])
+
+
+def _before_widening(tensor: Value) -> Value:
+    """A narrow float is widened as it is loaded, so a tensor and its `extf` are one block."""
+    op = tensor.op
+    is_cast = isinstance(op, Structured) and [inner.name for inner in op.body] == [
+        "arith.extf",
+        "linalg.yield",
+    ]
+    return (
+        op.operands[0] if op and is_cast and len(op.operands) == 2 and tensor.element is not F64 else tensor
+    )

@@ -88,3 +88,10 @@ def scan_of(op: Structured) -> tuple[int, int] | None:
         if combiner and not combiner.negated and is_reduced and op.result_maps[steps].is_permutation:
             return total, steps
     return None
+
+
+def single_combiner(op: Op | None) -> Combiner | None:
+    """The combiner of a reduction with one result."""
+    if not isinstance(op, Structured) or not op.reduction_loops or len(op.results) != 1:
+        return None
+    return next(iter(combiners_of(op) or ()), None)

@@ -53,7 +53,9 @@ def selection_of(op: Structured) -> Selection | None:
         else:
             return None
     others = [payload.element for result, payload in enumerate(payloads) if result != best]
-    if extremum is None or payloads[best] is not term or any(t.is_float or t is I1 for t in others):
+    if extremum is None or payloads[best] is not term or any(t.is_float for t in others):
+        return None
+    if I1 in (term.element, *others):  # signed, true is the smaller
         return None
     if not backward_slice(op, payloads).isdisjoint(op.accumulators):
         return None

@@ -259,6 +259,12 @@ def enclosing_structured(op: Op) -> Structured | None:
     )
 
 
+def counted_loops(extract: Op) -> list[int | None]:
+    """For each index of a `tensor.extract` in a body, the loop that it is the plain index of."""
+    indices = (index.defined_by("linalg.index") for index in extract.operands[1:])
+    return [index.attrs["dim"] if index else None for index in indices]
+
+
 def enclosing_function(op: Op) -> Function:
     return next(outer for outer in op.ancestors() if isinstance(outer, Function))
 

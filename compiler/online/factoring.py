@@ -19,6 +19,7 @@ class Product:
     scale: Term | None = None  # the max within a factor exp(y - max)
     shift: tuple[Term, Term] | None = None  # a further factor y - max, and its max
     later: tuple[Later, ...] = ()
+    guards: tuple[Term, ...] = ()  # conditions under which a term counts at all
 
     def then(self, name: str, operand: Term | None = None) -> Product:
         return replace(self, later=(*self.later, (name, operand)))
@@ -77,6 +78,10 @@ class Factoring:
                     return [p.then("drop_if", condition) for p in self.products(other)]
                 if other.constant == 0:
                     return [p.then("keep_if", condition) for p in self.products(chosen)]
+            case "arith.select", [condition, chosen, other] if other.constant == 0 and not self.is_late(
+                condition
+            ):
+                return [replace(p, guards=(*p.guards, condition)) for p in self.products(chosen)]
         raise Unfactorable
 
     def _exponential(self, exponent: Term) -> Product:
@@ -100,7 +105,7 @@ class Factoring:
 
 
 def _times(left: Product, right: Product) -> Product:
-    if (left.scale and right.scale) or (left.shift and right.shift):
+    if (left.scale and right.scale) or (left.shift and right.shift) or left.guards or right.guards:
         raise Unfactorable
     factors, later = left.factors + right.factors, left.later + right.later
     return Product(factors, left.scale or right.scale, left.shift or right.shift, later)

@@ -85,11 +85,17 @@ def repaired(
         )
         partial = add(partial, multiply(multiply(_real(builder, progress.count, type), delta), delta))
     if repair.shift in new and repair.shift is not None and repair.base is not None:
-        start = stand_in(builder, old[repair.shift], progress, is_sum=False)
+        start = stand_in(builder, _so_far(builder, old[repair.shift]), progress, is_sum=False)
         partial = add(partial, multiply(moved(repair.shift, start), old[repair.base]))
     if repair.scale in new and repair.scale is not None:
-        partial = multiply(partial, builder.scalar("math.exp", moved(repair.scale, old[repair.scale])))
+        drop = moved(repair.scale, _so_far(builder, old[repair.scale]))
+        partial = multiply(partial, builder.scalar("math.exp", drop))
     return partial
+
+
+def _so_far(builder: Builder, top: Value) -> Value:
+    """A `maxnumf` of no terms is NaN. If a term made it so, the sum is NaN already."""
+    return builder.scalar("arith.maxnumf", top, builder.constant(-math.inf, top.element))
 
 
 def settled(builder: Builder, total: Value, maxima: Mapping[int, Value]) -> Value:

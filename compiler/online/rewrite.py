@@ -11,7 +11,8 @@ from contextlib import suppress
 from functools import reduce
 
 from tilewright.compiler.analysis.bounds import is_nonnegative
-from tilewright.compiler.analysis.reductions import Combiner, combiners_of
+from tilewright.compiler.analysis.contractions import contraction_of
+from tilewright.compiler.analysis.reductions import Combiner, single_combiner
 from tilewright.compiler.analysis.sizes import Sizes
 from tilewright.compiler.analysis.terms import ELEMENT, OUTER, Term, Terms, TooComplex, build_generic
 from tilewright.compiler.ir.affine import Expr, dim, product
@@ -19,34 +20,41 @@ from tilewright.compiler.ir.builder import Builder
 from tilewright.compiler.ir.core import Block, Op, Value
 from tilewright.compiler.ir.ops import Structured, constant_of
 from tilewright.compiler.online.factoring import Factoring, Product, Unfactorable
+from tilewright.compiler.online.narrowing import narrow_type, returns_to
 from tilewright.compiler.online.repairs import Repair
 
 _REACH = 12  # ops between a reduction and one that depends on it
 _MAXIMA = ("arith.maximumf", "arith.maxnumf")
 
 
-def make_online(block: Block, sizes: Sizes, is_long: Callable[[Structured], bool]) -> dict[Op, Repair]:
-    """Rewrites the sums of `block` that `is_long` accepts."""
+def make_online(
+    block: Block, sizes: Sizes, is_long: Callable[[Structured, Sequence[Expr]], bool]
+) -> dict[Op, Repair]:
+    """Rewrites the sums of `block` over rows that `is_long` accepts."""
     repairs: dict[Op, Repair] = {}
     for op in block:
-        combiner = _single_combiner(op)
-        if isinstance(op, Structured) and combiner and combiner.name == "arith.addf" and is_long(op):
-            with suppress(Unfactorable, TooComplex):
-                _Rewrite(op, combiner, sizes, repairs).run()
+        combiner = single_combiner(op)
+        if not isinstance(op, Structured) or combiner is None or combiner.name != "arith.addf":
+            continue
+        # A sum over rows and columns at once may wait for a reduction of each row.
+        for first in range(len(op.reduction_loops)):
+            if op.is_attached:
+                rewrite = _Rewrite(op, combiner, op.reduction_loops[first:], sizes, repairs)
+                with suppress(Unfactorable, TooComplex):
+                    if is_long(op, rewrite.row):
+                        rewrite.run()
     return repairs
 
 
-def _single_combiner(op: Op | None) -> Combiner | None:
-    is_reduction = isinstance(op, Structured) and op.reduction_loops and len(op.results) == 1
-    combiners = combiners_of(op) if isinstance(op, Structured) and is_reduction else None
-    return combiners[0] if combiners else None
-
-
 class _Rewrite:
-    def __init__(self, op: Structured, combiner: Combiner, sizes: Sizes, repairs: dict[Op, Repair]) -> None:
+    def __init__(
+        self, op: Structured, combiner: Combiner, reduced: list[int], sizes: Sizes, repairs: dict[Op, Repair]
+    ) -> None:
         self.op, self.combiner, self.sizes, self.repairs = op, combiner, sizes, repairs
-        self.extents, self.reduced = sizes.extents(op), op.reduction_loops
-        self.row = [self.extents[loop] for loop in self.reduced]
+        self.extents, self.reduced = sizes.extents(op), reduced
+        self.row = [self.extents[loop] for loop in reduced]
+        self.kept = [loop for loop in op.result_maps[0].positions if loop is not None]
+        self.others = [loop for loop in op.reduction_loops if loop not in reduced]
         self.type = combiner.type.widened
         self._waits: dict[tuple[Op, int], bool] = {}
         self.terms = Terms(lambda producer: self._waits_for_row(producer, _REACH) or _is_cast(producer))
@@ -93,7 +101,7 @@ class _Rewrite:
     def _reduces(self, element: Term, names: Sequence[str], term: Term) -> bool:
         """Whether `element` is a reduction, by one of `names`, of `term` over our row."""
         op = element.value.op if element.kind == ELEMENT and element.value else None
-        combiner = _single_combiner(op)
+        combiner = single_combiner(op)
         if not isinstance(op, Structured) or not combiner or combiner.name not in names or combiner.negated:
             return False
         if not self._waits_for_row(op, 1) or any(index.dim is None for index in element.indices):
@@ -148,12 +156,12 @@ class _Rewrite:
         terms = self.terms
         pivots = [found.scale] if found.scale else []
         scale = 0 if found.scale else None
-        result = self._sum(self._multiplied(found.factors), pivots, Repair(scale))
+        result = self._sum(self._multiplied(found), pivots, Repair(scale))
         if found.shift:
             difference, pivot = found.shift
             inputs = list(dict.fromkeys([*pivots, pivot, result]))
             repair = Repair(scale, shift=inputs.index(pivot), base=len(inputs) - 1)
-            result = self._sum(self._multiplied([*found.factors, difference]), inputs, repair)
+            result = self._sum(self._multiplied(found, difference), inputs, repair)
         zero = terms.constant(0, self.type)
         for name, operand in found.later:
             if operand is None:
@@ -166,59 +174,76 @@ class _Rewrite:
                 result = terms.apply(name, result, terms.convert(operand, self.type))
         return result
 
-    def _multiplied(self, factors: Sequence[Term]) -> Term:
+    def _multiplied(self, found: Product, *more: Term) -> Term:
         """Those that vary along the same loops are multiplied first, which leaves a contraction one."""
         alike: dict[frozenset[int], list[Term]] = {}
-        for factor in factors:
+        for factor in self._narrowed(found) + more:
             alike.setdefault(factor.loops, []).append(self.terms.convert(factor, self.type))
 
         def multiply(terms: Sequence[Term]) -> Term:
             return reduce(lambda a, b: self.terms.apply("arith.mulf", a, b), terms)
 
-        return multiply([multiply(group) for group in alike.values()] or [self.terms.constant(1, self.type)])
+        term = multiply([multiply(group) for group in alike.values()] or [self.terms.constant(1, self.type)])
+        for guard in found.guards:
+            term = self.terms.apply("arith.select", guard, term, self.terms.constant(0, self.type))
+        return term
+
+    def _narrowed(self, found: Product) -> tuple[Term, ...]:
+        """Weights within (0, 1] take the 16-bit type of what they weigh, if the result returns to it."""
+        if found.scale and len(found.factors) == 2 and contraction_of(self.op):
+            weight, other = sorted(found.factors, key=lambda factor: found.scale not in factor.walk())
+            if (type := narrow_type(other)) and weight.type is self.type and returns_to(self.op.result, type):
+                return self.terms.convert(weight, type), other
+        return found.factors
 
     def _sum(self, term: Term, inputs: Sequence[Term], repair: Repair) -> Term:
         """An element of a new op that sums `term` over the row."""
         if term not in self._sums:
-            kept = [loop for loop in self._kept() if any(loop in t.loops for t in (term, *inputs))]
+            kept = [loop for loop in self.kept + self.others if any(loop in t.loops for t in (term, *inputs))]
             loops = sorted([*kept, *self.reduced])
-            start = self.builder.fill(self.builder.constant(0, self.type), self._empty(kept))
-            sized = {index.dim for t in term.walk() if t.kind == ELEMENT for index in t.indices}
-            unsized = [loop for loop in self.reduced if loop not in sized]
-            ruler = [self.terms.leaf(self._empty(unsized), list(map(dim, unsized)))] if unsized else []
-            op = build_generic(self.builder, term, loops, start, kept, "arith.addf", [*inputs, *ruler])
+            first = [*inputs, *self._ruler(term, self.reduced)]
+            op = build_generic(self.builder, term, loops, self._zeros(kept), kept, "arith.addf", first)
             op.result.name = self.op.result.name
             self.repairs[op] = repair
             self._sums[term] = self.terms.leaf(op.result, list(map(dim, kept)))
         return self._sums[term]
 
     def _replace(self, total: Term) -> None:
-        op, terms, kept = self.op, self.terms, self._kept()
+        """`total` is the sum over one row."""
+        op, terms, kept = self.op, self.terms, self.kept
+        if self.combiner.negated:
+            total = terms.apply("arith.negf", total)
+        if self.others:
+            zeros = self._zeros(kept)
+            whole = build_generic(
+                self.builder,
+                total,
+                sorted(kept + self.others),
+                zeros,
+                kept,
+                "arith.addf",
+                self._ruler(total, self.others),
+            )
+            total = terms.leaf(whole.result, list(map(dim, kept)))
         start = Terms(lambda producer: producer.name == "linalg.fill").element(
             op.inits[0], list(map(dim, kept))
         )
-        if start.constant != 0 or self.combiner.negated:
-            total = terms.apply(
-                "arith.subf" if self.combiner.negated else "arith.addf",
-                terms.convert(start, self.type),
-                total,
-            )
-        if (
-            total.kind == ELEMENT
-            and total.value
-            and total.value.type == op.result.type
-            and len(total.indices) == len(kept)
-        ):
+        if start.constant != 0:
+            total = terms.apply("arith.addf", terms.convert(start, self.type), total)
+        if total.kind == ELEMENT and total.value and total.value.type == op.result.type:
             op.replace([total.value])
             return
-        empty = self._empty(kept, op.result)
-        result = build_generic(
-            self.builder, terms.convert(total, op.result.element), sorted(kept), empty, kept
-        ).result
-        op.replace([result])
+        rounded, empty = terms.convert(total, op.result.element), self._empty(kept, op.result)
+        op.replace([build_generic(self.builder, rounded, sorted(kept), empty, kept).result])
 
-    def _kept(self) -> list[int]:
-        return [loop for loop in self.op.result_maps[0].positions if loop is not None]
+    def _ruler(self, term: Term, loops: Sequence[int]) -> list[Term]:
+        """An unread input that gives their extents to those of `loops` that no element of `term` does."""
+        sized = {index.dim for part in term.walk() if part.kind == ELEMENT for index in part.indices}
+        unsized = [loop for loop in loops if loop not in sized]
+        return [self.terms.leaf(self._empty(unsized), list(map(dim, unsized)))] if unsized else []
+
+    def _zeros(self, loops: Sequence[int]) -> Value:
+        return self.builder.fill(self.builder.constant(0, self.type), self._empty(loops))
 
     def _empty(self, loops: Sequence[int], like: Value | None = None) -> Value:
         sizes = [self.builder.materialize(self.extents[loop]) for loop in loops]

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from itertools import product
 from typing import NamedTuple
 
-from tilewright.compiler.analysis.bounds import simplify
+from tilewright.compiler.analysis.bounds import is_within, simplify
+from tilewright.compiler.analysis.sizes import origin_of
 from tilewright.compiler.ir.affine import ZERO, Expr, minimum
 from tilewright.compiler.ir.builder import Builder, parallel_insert
 from tilewright.compiler.ir.core import Index, Value
-from tilewright.compiler.ir.ops import For, Forall, Slice
+from tilewright.compiler.ir.ops import For, Forall, Slice, Structured
 from tilewright.compiler.schedule.buffers import empty_like
 from tilewright.compiler.schedule.graph import Node
 from tilewright.compiler.schedule.groups import Dimension, Group
@@ -59,6 +61,8 @@ class _Forming:
         finished = self._fill(loop, dict(zip(tiles, zip(*tile, strict=True), strict=True)))
 
         for op in reversed(self.group.ops):
+            for result in op.results:
+                self._slice_gathered(loop, result)
             if op.results[0] in finished:
                 self._redirect(loop, op.result, *finished[op.result])
             else:
@@ -148,6 +152,32 @@ class _Forming:
             computed = body.extract_slice(output.value, *self._part(body, output, here))
             yielded.append(body.insert_slice(computed, tile, *self._part(body, output, within)))
         return yielded
+
+    def _slice_gathered(self, loop: Forall, tensor: Value) -> None:
+        """Have each `tensor.extract` read a slice, along the dimensions that it only walks."""
+        for extract in tensor.users if tensor.is_tensor else ():
+            reader = extract.parent
+            if (
+                extract.name != "tensor.extract"
+                or not isinstance(reader, Structured)
+                or not loop.contains(reader)
+            ):
+                continue
+            outer, inner = Builder.before(reader), Builder.before(extract)
+            counters = {self.sizes.of(op.result): op.attrs["dim"] for op in reader.index_ops()}
+            shape, extents = self.sizes.shape(tensor), self.sizes.extents(reader)
+            offsets, lengths, indices = [ZERO] * tensor.rank, list(shape), extract.operands[1:]
+            for (d, index), (counter, number) in product(
+                enumerate(self.sizes.each(indices)), counters.items()
+            ):
+                offset = index - counter
+                is_outer = not any(reader.contains(origin_of(leaf).value) for leaf in offset.leaves())
+                if is_outer and is_within(index, shape[d]):
+                    offsets[d], lengths[d], indices[d] = offset, extents[number], inner.loop_index(number)
+            part = outer.extract_slice(
+                tensor, *([outer.materialize(e) for e in exprs] for exprs in (offsets, lengths))
+            )
+            extract.set_operands([part, *indices])
 
     def _redirect(self, loop: Forall, result: Value, tile: Value, place: Tile) -> None:
         """What the body reads of `result` lies within `tile`."""

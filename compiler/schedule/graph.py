@@ -13,10 +13,11 @@ from tilewright.compiler.analysis.reductions import combiners_of
 from tilewright.compiler.analysis.sizes import Shape, Sizes
 from tilewright.compiler.ir.affine import ONE, ZERO
 from tilewright.compiler.ir.core import Block, Op, Value
-from tilewright.compiler.ir.ops import Slice, Structured
+from tilewright.compiler.ir.ops import Slice, Structured, counted_loops
 from tilewright.compiler.ir.scalar_ops import SCALAR_OPS
 from tilewright.compiler.schedule.buffers import MAX_LAZY_OPS, STORED, base_of
 from tilewright.compiler.schedule.placement import LAZY
+from tilewright.compiler.tiling.producers import tileable_loops
 
 Loops = tuple[int | None, ...]
 """For each dimension of a tensor, the loop of a node that indexes it, or None if it is indexed otherwise."""
@@ -24,7 +25,7 @@ Loops = tuple[int | None, ...]
 MERGE = "tilewright.merge"  # tags the op that merges a split reduction, which is not split again
 _CHEAP_PROLOGUE = 6  # instructions that a contraction may repeat for each tile
 _DOT_POINTS_PER_BYTE = 50
-_FEW_PARTIALS = 1024
+_FEW_PARTS = 32
 
 
 @dataclass(eq=False)
@@ -55,8 +56,11 @@ class Node:
         """Its time, as the bytes that could be moved meanwhile."""
         if not self.contraction:
             return 4 * self.points
-        reduced = math.prod(estimate(self.extents[loop]) for loop in self.op.reduction_loops)
-        return self.points // _DOT_POINTS_PER_BYTE + 4 * self.points // reduced
+        return self.points // _DOT_POINTS_PER_BYTE + 4 * self.results
+
+    @property
+    def results(self) -> int:
+        return math.prod(estimate(self.extents[loop]) for loop in self.kept_loops)
 
     @cached_property
     def tileable_loops(self) -> list[int]:
@@ -108,7 +112,9 @@ class Graph:
         if STORED in op.tags or not self.in_memory.isdisjoint(op.results):
             return False
         if not op.is_elementwise:  # each reader merges a few partial results sooner than a launch would
-            return MERGE in op.tags and math.prod(map(estimate, self.sizes.extents(op))) <= _FEW_PARTIALS
+            extents = list(map(estimate, self.sizes.extents(op)))
+            parts = math.prod(extents[loop] for loop in op.reduction_loops)
+            return MERGE in op.tags and (parts <= _FEW_PARTS or math.prod(extents) <= _FEW_PARTS**2)
         readers = list(_readers(op))
         if not readers or weight > MAX_LAZY_OPS:
             return False
@@ -145,10 +151,14 @@ class Graph:
     def _operands(self, op: Structured, loops: Loops) -> Iterator[tuple[Value, Loops]]:
         for operand, map in zip(op.operands, op.maps, strict=True):
             yield operand, tuple(None if position is None else loops[position] for position in map.positions)
-        captured = (
-            value for inner in op.body for value in inner.all_operands() if value.block is not op.body
-        )
-        yield from ((value, (None,) * value.rank) for value in captured)
+        extents = self.sizes.extents(op)
+        for inner in op.body:
+            for value in inner.all_operands():
+                if value.block is not op.body:
+                    is_gathered = inner.name == "tensor.extract" and value.is_tensor
+                    counted = counted_loops(inner) if is_gathered else [None] * value.rank
+                    pairs = zip(counted, self.sizes.shape(value) if value.is_tensor else (), strict=True)
+                    yield value, tuple(None if i is None or extents[i] != n else loops[i] for i, n in pairs)
 
     def _through(self, op: Op, value: Value, loops: Loops) -> Iterator[tuple[Value, Loops]]:
         """How reading `value` at `loops` reads the operands of `op`."""
@@ -157,8 +167,12 @@ class Graph:
             yield from self._operands(op, tuple(by_loop.get(loop) for loop in range(op.num_loops)))
             return
         operands = op.all_operands()
-        if op.name == "tensor.cast":
-            yield operands.pop(0), loops
+        if op.name in ("tensor.cast", "tensor.concat", "tensor.pad"):
+            passed = tuple(
+                None if own is None else loop for loop, own in zip(loops, tileable_loops(value), strict=True)
+            )
+            yield from ((operand, passed) for operand in operands if operand.is_tensor)
+            operands = [operand for operand in operands if not operand.is_tensor]
         elif isinstance(op, Slice) and op.name == "tensor.extract_slice":
             by_dim, shape = dict(zip(op.kept_dims, loops, strict=True)), self.sizes.shape(op.source)
             ranges = map(self.sizes.each, zip(op.offsets, op.sizes, op.strides, strict=True))

@@ -8,6 +8,7 @@ from collections.abc import Hashable, Iterator
 from tilewright.compiler.analysis.footprint import estimated_bytes
 from tilewright.compiler.diagnostics import Refusal
 from tilewright.compiler.ir.core import Op
+from tilewright.compiler.ir.ops import Structured
 from tilewright.compiler.schedule.graph import Graph, Loops, Node, name_of
 from tilewright.compiler.schedule.groups import Group, Setting
 from tilewright.compiler.schedule.joining import Shared, joined
@@ -30,11 +31,16 @@ class Grouping:
     def __init__(self, graph: Graph, setting: Setting) -> None:
         self.graph, self.setting = graph, setting
         self._vertices: dict[Op, _Vertex] = {}
+        self._deferred: set[Node] = set()
         self._refusals: dict[tuple[Op, Op], str] = {}
         for op in graph.block:
             if not graph.is_inlined(op):
                 self._add(op)
         self._merge_siblings()
+        for vertex in self._in_order():
+            for node in vertex.group.nodes if vertex.group else ():
+                if node in self._deferred:
+                    self._join_producers(node)
 
     @property
     def groups(self) -> list[Group]:
@@ -56,7 +62,19 @@ class Grouping:
             _link(self._vertices[source], vertex)
         if node is None:
             return
-        producers = [self.graph.nodes[source] for source in node.needs if source in self.graph.nodes]
+        # A last small step, such as rounding a sum, would keep the sum from joining a sibling.
+        is_last = not any(isinstance(user, Structured) for result in op.results for user in result.users)
+        producers = self._producers(node)
+        if is_last and producers and all(_LARGE_SHARE * node.work <= p.work for p in producers):
+            self._deferred.add(node)
+        else:
+            self._join_producers(node)
+
+    def _producers(self, node: Node) -> list[Node]:
+        return [self.graph.nodes[source] for source in node.needs if source in self.graph.nodes]
+
+    def _join_producers(self, node: Node) -> None:
+        op, producers = node.op, self._producers(node)
         # The latest comes first: until it has joined, it may stand between this node and the others.
         for producer in sorted(producers, key=lambda p: -p.op.order()):
             first, second = self._vertices[producer.op], self._vertices[op]
@@ -74,14 +92,19 @@ class Grouping:
                 else:
                     yield source
 
-    def _merge_siblings(self) -> None:
+    def _in_order(self) -> Iterator[_Vertex]:
+        """Places the vertices anew, one by one, so that a search for a detour sees only those so far."""
         vertices = {vertex: vertex.before for vertex in self._vertices.values()}
         for vertex in vertices:
             vertex.is_placed = False
-        earlier: dict[Hashable, list[tuple[Node, Loops]]] = {}
         for vertex in list(graphlib.TopologicalSorter(vertices).static_order()):
             vertex.is_placed = True
-            if vertex.group is None or vertex.group.dot:
+            yield vertex
+
+    def _merge_siblings(self) -> None:
+        earlier: dict[Hashable, list[tuple[Node, Loops]]] = {}
+        for vertex in self._in_order():
+            if vertex.group is None or vertex.group.dot or vertex.group.nodes[0] in self._deferred:
                 continue
             for key, node, loops in list(self._common_ground(vertex.group)):
                 for other, other_loops in earlier.setdefault(key, [])[-_SIBLINGS_TRIED:]:

@@ -16,7 +16,7 @@ from tilewright.compiler.schedule.buffers import in_order
 from tilewright.compiler.schedule.graph import Node
 from tilewright.compiler.schedule.target import Target
 
-_LARGE_SHARE = 4  # a tensor with at least this fraction of a node's points decides how to tile it
+_LARGE_SHARE = 4  # a tensor with at least this fraction of a group's points decides how to tile it
 
 
 @dataclass(frozen=True)
@@ -76,6 +76,11 @@ class Group:
         return max(node.work for node in self.nodes)
 
     @cached_property
+    def volume(self) -> int:
+        """The elements that pass through it, not counting a contraction's products."""
+        return max(node.results if node.contraction else node.points for node in self.nodes)
+
+    @cached_property
     def dot(self) -> Node | None:
         """The largest contraction."""
         return max(
@@ -89,13 +94,13 @@ class Group:
     @cached_property
     def contiguous(self) -> list[Dimension]:
         """The dimensions along which some large tensor is adjacent in memory."""
-        found = set()
+        found, largest = set(), max(node.points for node in self.nodes)
         for node in self.nodes:
             written = zip(node.op.results, (map.positions for map in node.op.result_maps), strict=True)
             for tensor, loops in [*node.reads, *written]:
                 points = math.prod(map(estimate, self.setting.sizes.shape(tensor)))
                 densest = self.setting.unit_strides.get(tensor, -1)
-                if loops and densest is not None and points * _LARGE_SHARE >= node.points:
+                if loops and densest is not None and points * _LARGE_SHARE >= largest:
                     found.add((node, loops[densest]))
         return [dim for dim in self.walkable if not found.isdisjoint(dim.loops.items())]
 

@@ -11,7 +11,7 @@ from tilewright.compiler.schedule.groups import Dimension, Group, Setting
 
 _MAX_OPS = 160
 _MAX_CONTRACTIONS = 2
-_DOMINANT = 8  # a group with this many times another's work does not give up a dimension for it
+_DOMINANT = 8  # a group with this many times another's volume does not give up a dimension for it
 
 LoopOf = dict[Node, int]
 
@@ -35,7 +35,7 @@ def joined(first: Group, second: Group, shared: Shared | None) -> Group | str:
     """The group of both, or the reason against it."""
     setting, nodes = first.setting, first.nodes + second.nodes
     between = [*_edges(first.nodes, second.nodes), *_edges(second.nodes, first.nodes)]
-    if any(None in edge.loops or len(set(edge.loops)) < len(edge.loops) for edge in between):
+    if any(_is_scattered(edge) and not edge.producer.op.is_elementwise for edge in between):
         return "it is read through a reshape, a window or computed indices"
     if len(first.ops) + len(second.ops) > _MAX_OPS:
         return "the kernel is long enough already"
@@ -51,15 +51,18 @@ def joined(first: Group, second: Group, shared: Shared | None) -> Group | str:
         (a, b): Dimension(a.loops | b.loops) for a in first.walkable for b in second.walkable if fits(a, b)
     }
     dims = tuple(dim for dim in pairs.values() if len(dim.loops) == len(nodes))
-    kept = {half for pair, dim in pairs.items() if dim in dims for half in pair}
+    kept = {half: dim for pair, dim in pairs.items() if dim in dims for half in pair}
     others = [
         dim for dim in [*pairs.values(), *first.walkable, *second.walkable] if dim not in (*dims, *kept)
     ]
+    if any(map(_is_scattered, between)) and (not dims or first.dot or second.dot):
+        return "it is read through a reshape, a window or computed indices"
     group = Group(setting, nodes, dims, _best_stream(nodes, others))
     for large, small in ((first, second), (second, first)):
-        gives_up = any(dim not in kept and not dim.is_reduced for dim in large.dims)
-        is_tiny = not dims and group.inner(dims) <= setting.target.tile_elements
-        if gives_up and large.work >= _DOMINANT * small.work and not small.dot and not is_tiny:
+        gives_up = any(not dim.is_reduced and (dim not in kept or kept[dim].is_reduced) for dim in large.dims)
+        is_tiny = group.inner([dim for dim in dims if not dim.is_reduced]) <= setting.target.tile_elements
+        is_tiny &= all(dim.is_reduced for dim in dims)
+        if gives_up and large.volume >= _DOMINANT * small.volume and not small.dot and not is_tiny:
             return "the larger would lose a parallel dimension to the much smaller"
     return _why_slower(group, first, second) or group
 
@@ -70,6 +73,10 @@ def _edges(producers: Iterable[Node], consumers: Iterable[Node]) -> Iterator[_Ed
         for value, loops in consumer.reads:
             if value.op in by_op:
                 yield _Edge(by_op[value.op], value, consumer, loops)
+
+
+def _is_scattered(edge: _Edge) -> bool:
+    return None in edge.loops or len(set(edge.loops)) < len(edge.loops)
 
 
 def _is_aligned(edge: _Edge, loops: LoopOf, setting: Setting) -> bool:
@@ -118,7 +125,7 @@ def _why_slower(group: Group, first: Group, second: Group) -> str | None:
     if sum(node.contraction is not None for node in group.nodes) > _MAX_CONTRACTIONS:
         return "the kernel has enough contractions already"
     for node in group.nodes:
-        limit = 2 * target.dot_tile if node.contraction else target.resident_bytes // 16
+        limit = target.dot_width if node.contraction else target.resident_bytes // 16
         if node.op.reduction_loops and group.span(node, node.kept_loops, group.walkable) > limit:
             return f"one program's part of {name_of(node.op)} would not fit in registers"
     if not group.dot and group.inner(group.dims) <= group.resident:

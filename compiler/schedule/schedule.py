@@ -13,6 +13,7 @@ class Schedule:
     step: int  # of the loop in which a program's reductions advance together; 0 if there is none
     resident: int  # the most elements in one block: a larger iteration space is looped over
     chunk: int  # the elements in a block of such a loop
+    grouped_rows: int  # of tiles that run together, to share operands in the L2 cache; 0 for the plain order
     num_warps: int
     num_stages: int
     stage_bytes: int  # the shared memory that the operands of one dot may take

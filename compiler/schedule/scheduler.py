@@ -6,7 +6,7 @@ import heapq
 from collections.abc import Collection
 from functools import partial
 
-from tilewright.compiler.diagnostics import Refusal
+from tilewright.compiler.diagnostics import Refusal, Span
 from tilewright.compiler.ir.builder import Builder
 from tilewright.compiler.ir.core import Block, Op, Value
 from tilewright.compiler.ir.ops import Forall, Function, Structured, has_effects
@@ -20,13 +20,14 @@ from tilewright.compiler.schedule.grouping import Grouping
 from tilewright.compiler.schedule.groups import Group, Setting
 from tilewright.compiler.schedule.placement import LAZY, host_blocks, is_scalar_op, place_scalars
 from tilewright.compiler.schedule.schedule import Dispatch
-from tilewright.compiler.schedule.tiles import choose_tiling, has_long_rows, schedule_for
+from tilewright.compiler.schedule.tiles import choose_tiling, is_long, schedule_for
 
 
 class Scheduler:
     def __init__(self, function: Function, setting: Setting) -> None:
         self.function, self.setting, self.sizes = function, setting, setting.sizes
         self.refusals: list[Refusal] = []
+        self.stored: set[Span | None] = set()  # the ops whose results one kernel leaves for another
         self._dispatches: dict[Op, Dispatch] = {}
         self._kernel_scalars: set[Op] = set()
 
@@ -36,7 +37,7 @@ class Scheduler:
         _remove_dead(self.function.body)
         self._kernel_scalars = place_scalars(self.function)
         for block in host_blocks(self.function.body):
-            self.setting.repairs.update(make_online(block, self.sizes, partial(has_long_rows, self.setting)))
+            self.setting.repairs.update(make_online(block, self.sizes, partial(is_long, self.setting.target)))
             _remove_dead(block)
             flatten_lone_ops(block, self.setting)
             assign_buffers(block, self.sizes, self._kernel_scalars)
@@ -53,6 +54,9 @@ class Scheduler:
         tilings = {group: choose_tiling(group) for group in grouping.groups}
         split = {group: tiling for group, tiling in tilings.items() if tiling.is_split}
         stored = _stored_results(graph, tilings)
+        self.stored |= {
+            v.op.span for v in stored if v.op in graph.nodes and v.op and v not in self.function.returned
+        }
         positions = {op: float(position) for position, op in enumerate(block)}
         formed: set[Op] = set()
         for group, tiling in (split or tilings).items():

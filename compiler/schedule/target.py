@@ -24,6 +24,7 @@ class Target:
     thread_elements: int = 16  # of a block, in each thread: a 16-byte access even of one-byte elements
     stages: int = 3  # of a pipelined loop of dots
     dot_tile: int = 128
+    dot_width: int = 256  # the widest result of a dot that stays in registers for other ops to use
     launch_bytes: int = 6_000_000  # what the card could move in the time that one more launch takes
 
 
@@ -35,7 +36,16 @@ _TARGETS = {
         Target("sm_100", arch=100, sms=148, launch_bytes=14_000_000),
         Target("gfx942", "hip", "gfx942", warp_size=64, sms=304, shared_bytes=65536),
         # A made-up card, on which small inputs take the schedules of large ones.
-        Target("tiny", sms=4, resident_bytes=512, tile_elements=64, line=8, dot_tile=16, launch_bytes=256),
+        Target(
+            "tiny",
+            sms=4,
+            resident_bytes=512,
+            tile_elements=64,
+            line=8,
+            dot_tile=16,
+            dot_width=64,
+            launch_bytes=256,
+        ),
     )
 }
 

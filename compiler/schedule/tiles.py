@@ -6,16 +6,17 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from tilewright.compiler.analysis.contractions import MIN_DOT_SIZE, contraction_of
-from tilewright.compiler.analysis.footprint import padded, power_of_two
+from tilewright.compiler.analysis.contractions import MIN_DOT_SIZE, contraction_of, follows_contraction
+from tilewright.compiler.analysis.footprint import estimate, padded, power_of_two
 from tilewright.compiler.ir.affine import Expr
 from tilewright.compiler.ir.ops import Forall, Structured
 from tilewright.compiler.schedule.graph import Node
 from tilewright.compiler.schedule.groups import Dimension, Group, Setting, resident_elements
 from tilewright.compiler.schedule.schedule import Schedule
+from tilewright.compiler.schedule.target import Target
 
 _MAX_THREADS = 1024
-_REACH = 12
+_GROUP = 8
 
 Tiles = dict[Dimension, int]
 
@@ -32,26 +33,10 @@ class Tiling:
         return any(dim.is_reduced for dim in self.tiles)
 
 
-def has_long_rows(setting: Setting, op: Structured) -> bool:
+def is_long(target: Target, op: Structured, row: Sequence[Expr]) -> bool:
     """Whether a reduction's rows may be too long to hold, so that it is worth making it online."""
-    target, extents = setting.target, setting.sizes.extents(op)
-    length = math.prod(padded(extents[loop]) for loop in op.reduction_loops)
-    is_near_dot = any(map(contraction_of, _upstream(op)))
-    return length > (target.dot_tile if is_near_dot else target.resident_bytes // 8)
-
-
-def _upstream(op: Structured) -> list[Structured]:
-    """`op`, and a few of the ops that make its largest inputs, as far back as a reduction."""
-    found = [op]
-    for reader in found:
-        if len(found) < _REACH and (reader is op or reader.is_elementwise):
-            rank = max((tensor.rank for tensor in reader.inputs), default=0)
-            found += [
-                t.op
-                for t in reader.inputs
-                if t.rank == rank and isinstance(t.op, Structured) and t.op not in found
-            ]
-    return found
+    limit = MIN_DOT_SIZE if follows_contraction(op) else target.resident_bytes // 8
+    return math.prod(map(padded, row)) > limit
 
 
 def choose_tiling(group: Group) -> Tiling:
@@ -60,7 +45,7 @@ def choose_tiling(group: Group) -> Tiling:
     gains_programs = group.time(parallel) > group.time(group.dims) + target.launch_bytes
     stream = max((dim for dim in group.walkable if dim.is_reduced), key=lambda dim: dim.size, default=None)
     if group.dot:
-        return _dot_tiling(group, group.dot, stream, gains_programs)
+        return _dot_tiling(group, group.dot, stream)
     fits = group.inner(parallel) <= group.resident
     holds_row = fits and parallel and set(parallel).isdisjoint(group.contiguous)
     # Reductions both along and across rows: the rows can be held only if those across them are split.
@@ -123,7 +108,7 @@ def _grown_tiles(group: Group, grid: Sequence[Dimension]) -> Tiles:
     return tiles
 
 
-def _dot_tiling(group: Group, dot: Node, stream: Dimension | None, gains_programs: bool) -> Tiling:
+def _dot_tiling(group: Group, dot: Node, stream: Dimension | None) -> Tiling:
     target, contraction = group.setting.target, dot.contraction
     assert contraction is not None
     if stream and padded(stream.extent) <= target.dot_tile:
@@ -145,7 +130,7 @@ def _dot_tiling(group: Group, dot: Node, stream: Dimension | None, gains_program
                 room //= tiles[dim]
         return tiles
 
-    is_split = stream in group.dims and gains_programs
+    is_split = stream in group.dims and _programs(tiles_for(edges)) < target.sms
     step = max(MIN_DOT_SIZE, edges[0] // 2 if widest > 1 else side) if stream else 0
     while not is_split and _programs(tiles_for(edges)) < target.sms and max(edges) > 2 * MIN_DOT_SIZE:
         edges[edges.index(max(edges))] //= 2
@@ -153,7 +138,7 @@ def _dot_tiling(group: Group, dot: Node, stream: Dimension | None, gains_program
     if stream and is_split:
         parts = -(-2 * target.sms // _programs(tiles))
         tiles[stream] = step * max(1, stream.size // (step * parts))
-    return Tiling(tiles, max(group.resident, MIN_DOT_SIZE**2), stream, step)
+    return Tiling(tiles, max(group.resident, target.dot_tile * target.dot_width), stream, step)
 
 
 def schedule_for(
@@ -180,11 +165,14 @@ def schedule_for(
         threads = 256 if max(block(sizes.shape(op.result)) for op in dots) >= 128 * 128 else 128
     elif threads > _MAX_THREADS // 2:
         threads //= 2
+    trips = sizes.trip_counts(loop)[-2:]
+    is_grid_of_dots = tiling and not tiling.stream and dots and len(trips) == 2
     return Schedule(
         tiles=tuple(tiling.tiles.get(dim, 0) for dim in dims) if tiling else (),
         step=tiling.step if tiling else 0,
         resident=resident,
         chunk=chunk,
+        grouped_rows=_GROUP if is_grid_of_dots and min(map(estimate, trips)) > _GROUP else 0,
         num_warps=power_of_two(min(threads, _MAX_THREADS) // target.warp_size),
         num_stages=target.stages,
         stage_bytes=target.shared_bytes // (target.stages + 1),

@@ -1,0 +1,87 @@
+"""Keeps 16-byte accesses on rows of odd length: an aligned middle, and one small block for the two ends."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from tilewright.codegen.blocks import Axis, Mask
+from tilewright.codegen.indices import EVERYWHERE, fits_32_bits, where
+from tilewright.codegen.memory import Access, Memory
+from tilewright.codegen.sweeps import Lanes, Sweeps
+from tilewright.compiler.assumptions import VECTOR_BYTES
+from tilewright.compiler.ir.affine import ZERO, Call, Expr, Var, as_expr, maximum
+from tilewright.compiler.ir.types import I32, I64
+
+_SHORTEST_ROW = 512  # below this, the ends cost more than the middle gains
+
+
+class Piece(NamedTuple):
+    lanes: Lanes
+    place: Callable[
+        [Expr], tuple[Expr, Mask]
+    ]  # an index of the lanes: its place in the row, and any mask on it
+
+
+class Alignment:
+    def __init__(self, sweeps: Sweeps, memory: Memory) -> None:
+        self.sweeps, self.memory = sweeps, memory
+        self._cut: set[Expr] = (
+            set()
+        )  # a length that is cut once always is, so that all sweeps share their loads
+
+    def pieces(self, row: Lanes, touch: Callable[[Expr], object]) -> list[Piece]:
+        """Pieces that cover `row`. `touch` emits the accesses at an index, to be looked at and thrown away."""
+        extent = row.extent
+        whole = [Piece(row, lambda index: (index, EVERYWHERE))]
+        shortest = min(_SHORTEST_ROW, self.sweeps.schedule.chunk // 2)
+        if (
+            row.size < max(shortest, VECTOR_BYTES)
+            or _is_multiple(extent, VECTOR_BYTES)
+            or extent in self.sweeps.held
+        ):
+            return whole
+        if (found := self._first_of_row(row, touch)) is None:
+            return whole
+        vector = VECTOR_BYTES // found.buffer.element.bytes
+        if _is_multiple(found.offset, vector) and _is_multiple(extent, vector) and extent not in self._cut:
+            return whole
+        self._cut.add(extent)
+        vector = max(vector, VECTOR_BYTES // 2)
+        head = found.offset.ceildiv(vector) * vector - found.offset
+        middle = (extent - head) // vector * vector
+        tail = head + maximum(0, middle)
+
+        def in_middle(index: Expr) -> tuple[Expr, Mask]:
+            return head + index, where([middle - 1 - index])
+
+        def at_ends(lane: Expr) -> tuple[Expr, Mask]:
+            if head == ZERO:
+                return tail + lane, EVERYWHERE
+            indices = self.memory.indices
+            is_head = indices.compare(lane, "<", head)
+            before, after = (
+                indices.value(e, I32 if fits_32_bits(tail + lane) else I64)
+                for e in (lane, tail - head + lane)
+            )
+            position = Var("ends", [0], [extent + 3 * vector])
+            return indices.bind(position, indices.blocks.select(is_head, before, after)), EVERYWHERE
+
+        size = vector if head == ZERO else 2 * vector
+        return [Piece(row, in_middle), Piece(*self.sweeps.lanes([as_expr(size)], [size]), at_ends)]
+
+    def _first_of_row(self, row: Lanes, touch: Callable[[Expr], object]) -> Access | None:
+        """The access to the row's first element in the largest aligned buffer that it runs along."""
+        probe = Axis(row.size)
+        with self.memory.rehearsal() as accesses:
+            touch(probe.expr)
+        starts = [Access(buffer, offset - probe.expr) for buffer, offset in accesses if buffer.is_aligned]
+        along = [access for access in starts if probe not in access.offset.leaves()]
+        return max(along, key=lambda a: (len(a.buffer.shape), -a.buffer.element.bytes), default=None)
+
+
+def _is_multiple(expr: Expr, divisor: int) -> bool:
+    atom = expr.split_multiple(as_expr(divisor))[1].atom
+    if isinstance(atom, Call) and atom.function in ("min", "max"):
+        return all(_is_multiple(argument, divisor) for argument in atom.arguments)
+    return expr % divisor == ZERO

@@ -1,0 +1,88 @@
+"""Moves scalar factors out of a contraction, where that leaves it 16-bit operands for the tensor cores.
+
+Exporters widen the operands of attention to f32 and scale them there.
+"""
+
+from __future__ import annotations
+
+from contextlib import suppress
+
+from tilewright.compiler.analysis.contractions import contraction_of
+from tilewright.compiler.analysis.sizes import Sizes
+from tilewright.compiler.analysis.terms import ELEMENT, Term, Terms, TooComplex, build_generic
+from tilewright.compiler.ir.affine import dim
+from tilewright.compiler.ir.builder import Builder
+from tilewright.compiler.ir.core import Block, Value
+from tilewright.compiler.ir.ops import Structured, constant_of
+from tilewright.compiler.ir.types import BF16, F16, F32, ScalarType
+
+_SCALINGS = ("arith.extf", "arith.mulf", "arith.divf", "linalg.yield")
+_REACH = 64
+
+Scalings = list[tuple[str, Term]]
+
+
+def narrow_contractions(block: Block, sizes: Sizes) -> bool:
+    """Returns whether anything changed."""
+    changed = False
+    for op in block:
+        if (
+            isinstance(op, Structured)
+            and (contraction := contraction_of(op))
+            and contraction.operand_bytes == 4
+        ):
+            with suppress(TooComplex):
+                changed |= _narrow(op, contraction.left, contraction.right)
+    return changed
+
+
+def _narrow(op: Structured, *factors: Value) -> bool:
+    terms = Terms(
+        lambda producer: len(producer.inputs) == 1 and all(i.name in _SCALINGS for i in producer.body)
+    )
+    (left, first), (right, second) = (_unscaled(terms.within(op, factor)) for factor in factors)
+    type, fill = narrow_type(left), op.inits[0].defined_by("linalg.fill")
+    if type is None or type is not narrow_type(right) or not returns_to(op.result, type):
+        return False
+    product = terms.apply("arith.mulf", left, right)
+    sized = {index.dim for leaf in product.walk() if leaf.kind == ELEMENT for index in leaf.indices}
+    if fill is None or constant_of(fill.operands[0]) != 0 or not sized >= set(range(op.num_loops)):
+        return False
+    builder, kept = Builder.before(op), [loop for loop in op.result_maps[0].positions if loop is not None]
+    unscaled = build_generic(builder, product, range(op.num_loops), op.inits[0], kept, "arith.addf").result
+    scaled = terms.leaf(unscaled, list(map(dim, kept)))
+    for name, scalar in first + second:
+        scaled = terms.apply(name, scaled, scalar)
+    op.replace([build_generic(builder, scaled, sorted(kept), builder.empty_like(unscaled), kept).result])
+    return True
+
+
+def _unscaled(term: Term) -> tuple[Term, Scalings]:
+    scalings: Scalings = []
+    while term.kind in ("arith.mulf", "arith.divf") and term.type is F32:
+        varying, scalar = (
+            term.operands if term.kind == "arith.divf" or term.operands[0].loops else term.operands[::-1]
+        )
+        if scalar.loops:
+            break
+        scalings.append((term.kind, scalar))
+        term = varying
+    return term, scalings
+
+
+def narrow_type(term: Term) -> ScalarType | None:
+    """The 16-bit type that an f32 was widened from."""
+    is_widened = term.kind == "arith.extf" and term.type is F32 and term.operands[0].type in (F16, BF16)
+    return term.operands[0].type if is_widened else None
+
+
+def returns_to(tensor: Value, type: ScalarType) -> bool:
+    """Whether all that is computed from `tensor` is soon rounded to `type`, so more precision would be lost."""
+    reached = [tensor]
+    for value in reached:
+        for user in value.users:
+            if len(reached) > _REACH or (not user.results or user.name == "tensor.extract"):
+                return False
+            if user.name != "tensor.dim":
+                reached += [r for r in user.results if r.element is not type and r not in reached]
+    return True
