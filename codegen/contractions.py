@@ -50,6 +50,11 @@ class Dotting(Reduction):
         while depth >= shallowest and sum(lanes) * depth * self.width > schedule.stage_bytes:
             depth //= 2
         sizes[self.depth_loop] = depth
+        # A tile in registers cannot be read a row at a time, so its other reduced loops join the depth.
+        for loop in self.reduced:
+            size = padded(self.extents[loop])
+            if loop != self.depth_loop and is_whole and depth * size <= _MAX_SIDE:
+                sizes[loop], depth = size, depth * size
         return sizes if depth >= shallowest and self.contraction.suits_dot(*lanes) else []
 
     def fold(self, at: At) -> dict[int, Block]:
@@ -57,7 +62,7 @@ class Dotting(Reduction):
         rows, columns = map(self.axes, self.sides)
         if columns[0].serial < rows[0].serial:  # so that the result needs no transpose
             rows, columns, factors = columns, rows, factors[::-1]
-        depth = self.axes([self.depth_loop])
+        depth = self.axes(self.reduced)
         flat = (Axis(lanes_in(rows)), Axis(lanes_in(columns)))
         type = I32 if factors[0].type is I8 else F32
 

@@ -34,6 +34,7 @@ class Surroundings:
     layouts: Mapping[Value, Layout]
     precision: Precision
     tf32: bool
+    flushes: bool  # whether the target's math library takes subnormals as zero unless told not to
     spans: dict[str, Span]
     reserved: frozenset[str]
 
@@ -117,6 +118,8 @@ class _Emitter:
             options |= {"debug": True, "sanitize_overflow": False}
         if not self.surroundings.precision.unfused.isdisjoint(self.loop.walk()):
             options["enable_fp_fusion"] = False
+        if self.surroundings.flushes and not self.surroundings.precision.exact.isdisjoint(self.loop.walk()):
+            options["enable_reflect_ftz"] = False
         return options
 
     def _bind_grid(self, trips: Shape) -> Expr:

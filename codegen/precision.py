@@ -26,7 +26,8 @@ class Precision:
 
 def precision_of(function: Function) -> Precision:
     ops = list(function.walk())
-    exact = _reaching(operand for op in ops if op.name in _STEPS or _may_flip(op) for operand in op.operands)
+    steps = [op for op in ops if op.name in _STEPS or _may_flip(op)]
+    exact = _reaching(operand for op in steps for operand in op.operands) | set(steps)
     # x * s - max(x * s) must be 0 at the maximum, which a fused multiply-add would not give.
     combiners = [
         combiner_of(op, i) for op in ops if isinstance(op, Structured) for i in range(len(op.results))

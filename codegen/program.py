@@ -77,6 +77,7 @@ class _Generator:
             },
             precision=precision_of(self.function),
             tf32=lowered.assumptions.tf32,
+            flushes=lowered.target.backend == "cuda",
             spans={},
             reserved=frozenset(device_functions.NAMES),
         )

@@ -31,6 +31,7 @@ _PREPARATIONS = [
 class Lowered:
     function: Function
     assumptions: Assumptions
+    target: Target
     dispatches: list[Dispatch]
     refusals: list[Refusal]
 
@@ -70,7 +71,7 @@ def _lower_in_place(
     after_pass("form-dispatches", function)
     # What elementwise fusion left apart, the scheduler has mostly put in one kernel since.
     lasting = [refusal for refusal in refusals if refusal.at in scheduler.stored]
-    return Lowered(function, assumptions, dispatches, lasting + scheduler.refusals)
+    return Lowered(function, assumptions, target, dispatches, lasting + scheduler.refusals)
 
 
 def form_dispatches(function: Function, target: Target) -> None:

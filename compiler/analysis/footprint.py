@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from tilewright.compiler.analysis.bounds import symbolic_upper_bound, upper_bound
 from tilewright.compiler.analysis.sizes import Shape, Sizes, origin_of
@@ -32,8 +32,12 @@ def estimate(size: Expr) -> int:
     return _TYPICAL_SIZE if bound is None else max(1, bound)
 
 
+def points_in(extents: Iterable[Expr]) -> int:
+    return math.prod(map(estimate, extents))
+
+
 def estimated_bytes(tensor: Value, sizes: Sizes) -> int:
-    return math.prod(map(estimate, sizes.shape(tensor))) * tensor.element.bytes
+    return points_in(sizes.shape(tensor)) * tensor.element.bytes
 
 
 def bounds_outside(shape: Shape, loop: Op) -> Shape | None:
@@ -46,17 +50,14 @@ def live_bytes(ops: Iterable[Op], sizes: Sizes) -> int:
     """For each point of the largest iteration space, the bytes that stay in registers across a reduction."""
     steps = [op for op in ops if isinstance(op, Structured) and op.name != "linalg.fill"]
 
-    def points(extents: Sequence[Expr]) -> int:
-        return math.prod(map(estimate, extents))
-
-    largest = max((points(sizes.extents(op)) for op in steps), default=1)
+    largest = max((points_in(sizes.extents(op)) for op in steps), default=1)
     spans: dict[Value, tuple[int, int]] = {}
     widest = 4
     for position, op in enumerate(steps):
-        if points(sizes.extents(op)) == largest:
+        if points_in(sizes.extents(op)) == largest:
             widest = max([widest, *(8 for inner in op.body for r in inner.results if r.type is F64)])
             for tensor in map(_before_widening, [*op.inputs, *op.results]):
-                if tensor.is_tensor and points(sizes.shape(tensor)) == largest:
+                if tensor.is_tensor and points_in(sizes.shape(tensor)) == largest:
                     spans[tensor] = (spans.get(tensor, (position,))[0], position)
     across = (
         sum(

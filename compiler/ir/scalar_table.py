@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Any
 
@@ -163,7 +163,8 @@ _ELEMENTARY_FUNCTIONS = (
     _function("exp2", "tl", 2, exact="libdevice.exp2({0})"),
     _function("sqrt", "tl", 2, exact="tl.sqrt_rn({0})"),
     *(_function(name, "tl", 20) for name in ("log", "log2", "sin", "cos", "erf")),
-    *(_function(name, "libdevice", 20) for name in ("expm1", "log10", "log1p", "tanh", "sinh", "cosh")),
+    *(_function(name, "libdevice", 20) for name in ("expm1", "log10", "log1p", "sinh", "cosh")),
+    replace(_function("tanh", "libdevice", 12, exact="libdevice.tanh({0})"), triton="fast_tanh({0})"),
     *(_function(name, "libdevice", 30) for name in ("tan", "asin", "acos", "atan", "erfc")),
     *(_function(name, "libdevice", 40) for name in ("asinh", "acosh", "atanh")),
     ScalarOp("math.rsqrt", sig.FLOAT_UNARY, "torch.rsqrt({0})", "tl.rsqrt({0})", "1 / math.sqrt({0})",

@@ -12,7 +12,7 @@ from collections.abc import Callable
 
 from tilewright.compiler.diagnostics import Refusal
 from tilewright.compiler.ir.ops import Function
-from tilewright.compiler.passes import expansion, extracts, generic_form
+from tilewright.compiler.passes import bubbling, expansion, extracts, generic_form
 from tilewright.compiler.passes.canonicalize import CANONICAL, canonicalize
 from tilewright.compiler.passes.cleanup import reuse_equal_op
 from tilewright.compiler.passes.fusion import fuse_where_it_pays
@@ -31,6 +31,7 @@ _SIMPLIFICATIONS = [
     fold_unit_dims,
     *extracts.PATTERNS,
     *expansion.PATTERNS,
+    *bubbling.PATTERNS,
     reuse_equal_op,
 ]
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from tilewright.compiler.analysis.contractions import Contraction, contraction_of
-from tilewright.compiler.analysis.footprint import estimate, estimated_bytes, padded
+from tilewright.compiler.analysis.footprint import estimate, estimated_bytes, padded, points_in
 from tilewright.compiler.analysis.reductions import combiners_of
 from tilewright.compiler.analysis.sizes import Shape, Sizes
 from tilewright.compiler.ir.affine import ONE, ZERO
@@ -49,7 +49,7 @@ class Node:
 
     @cached_property
     def points(self) -> int:
-        return math.prod(map(estimate, self.extents))
+        return points_in(self.extents)
 
     @cached_property
     def work(self) -> int:
@@ -60,7 +60,7 @@ class Node:
 
     @property
     def results(self) -> int:
-        return math.prod(estimate(self.extents[loop]) for loop in self.kept_loops)
+        return points_in(self.extents[loop] for loop in self.kept_loops)
 
     @cached_property
     def tileable_loops(self) -> list[int]:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from tilewright.compiler.analysis.footprint import estimate, live_bytes, padded, power_of_two
+from tilewright.compiler.analysis.footprint import estimate, live_bytes, padded, points_in, power_of_two
 from tilewright.compiler.analysis.sizes import Sizes
 from tilewright.compiler.ir.affine import Expr
 from tilewright.compiler.ir.core import Op, Value
@@ -98,7 +98,7 @@ class Group:
         for node in self.nodes:
             written = zip(node.op.results, (map.positions for map in node.op.result_maps), strict=True)
             for tensor, loops in [*node.reads, *written]:
-                points = math.prod(map(estimate, self.setting.sizes.shape(tensor)))
+                points = points_in(self.setting.sizes.shape(tensor))
                 densest = self.setting.unit_strides.get(tensor, -1)
                 if loops and densest is not None and points * _LARGE_SHARE >= largest:
                     found.add((node, loops[densest]))

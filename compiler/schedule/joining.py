@@ -11,6 +11,7 @@ from tilewright.compiler.schedule.groups import Dimension, Group, Setting
 
 _MAX_OPS = 160
 _MAX_CONTRACTIONS = 2
+_MAX_WALKED_CONTRACTIONS = 4
 _DOMINANT = 8  # a group with this many times another's volume does not give up a dimension for it
 
 LoopOf = dict[Node, int]
@@ -122,7 +123,9 @@ def _can_go_first(loops: LoopOf, edges: list[_Edge]) -> bool:
 
 def _why_slower(group: Group, first: Group, second: Group) -> str | None:
     target = group.setting.target
-    if sum(node.contraction is not None for node in group.nodes) > _MAX_CONTRACTIONS:
+    contractions = [node for node in group.nodes if node.contraction]
+    is_walked = any(dim.is_reduced and dim.loops.keys() >= set(contractions) for dim in group.walkable)
+    if len(contractions) > (_MAX_WALKED_CONTRACTIONS if is_walked else _MAX_CONTRACTIONS):
         return "the kernel has enough contractions already"
     for node in group.nodes:
         limit = target.dot_width if node.contraction else target.resident_bytes // 16

@@ -10,6 +10,7 @@ from tilewright.compiler.diagnostics import Refusal, Span
 from tilewright.compiler.ir.builder import Builder
 from tilewright.compiler.ir.core import Block, Op, Value
 from tilewright.compiler.ir.ops import Forall, Function, Structured, has_effects
+from tilewright.compiler.online.recomputing import recompute_products
 from tilewright.compiler.online.rewrite import make_online
 from tilewright.compiler.schedule.buffers import assign_buffers
 from tilewright.compiler.schedule.flattening import flatten_lone_ops
@@ -38,6 +39,8 @@ class Scheduler:
         self._kernel_scalars = place_scalars(self.function)
         for block in host_blocks(self.function.body):
             self.setting.repairs.update(make_online(block, self.sizes, partial(is_long, self.setting.target)))
+            _remove_dead(block)
+            recompute_products(block, self.sizes, self.setting.target.dot_width, self.setting.repairs)
             _remove_dead(block)
             flatten_lone_ops(block, self.setting)
             assign_buffers(block, self.sizes, self._kernel_scalars)

@@ -115,7 +115,9 @@ def _dot_tiling(group: Group, dot: Node, stream: Dimension | None) -> Tiling:
         stream = None
     grid = [dim for dim in group.dims if not dim.is_reduced]
     cut = [*grid, *filter(None, [stream])]
-    widest = max(group.span(node, node.kept_loops, cut) for node in group.nodes if node.op.reduction_loops)
+    spans = {node: group.span(node, node.kept_loops, cut) for node in group.nodes if node.op.reduction_loops}
+    carried = sum(span for node, span in spans.items() if stream and node.contraction and span > 1)
+    widest = power_of_two(max(carried, *spans.values()))
     side = max(MIN_DOT_SIZE, target.dot_tile // (2 if contraction.operand_bytes == 4 else 1))
     edges = [max(MIN_DOT_SIZE, min(side, side * side // widest))] * 2
 
@@ -162,7 +164,9 @@ def schedule_for(
     largest = max(map(block, shapes), default=1)
     threads = largest // target.thread_elements
     if dots:
-        threads = 256 if max(block(sizes.shape(op.result)) for op in dots) >= 128 * 128 else 128
+        first = dots[0].block
+        accumulators = sum(block(sizes.shape(op.result)) for op in dots if op.block is first)
+        threads = 256 if accumulators >= 128 * 128 else 128
     elif threads > _MAX_THREADS // 2:
         threads //= 2
     trips = sizes.trip_counts(loop)[-2:]

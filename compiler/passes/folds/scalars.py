@@ -8,6 +8,7 @@ from tilewright.compiler.ir.affine import Expr, Var, as_expr, maximum, minimum
 from tilewright.compiler.ir.attributes import Scalar
 from tilewright.compiler.ir.builder import Origin, static
 from tilewright.compiler.ir.core import Op, Value
+from tilewright.compiler.ir.literals import round_to
 from tilewright.compiler.ir.ops import Structured, constant_of
 from tilewright.compiler.ir.scalar_ops import SCALAR_OPS, fold
 from tilewright.compiler.ir.types import I1, ScalarType
@@ -62,6 +63,18 @@ def fold_round_trip(op: Op, _: Rewriter) -> Outcome:
     """Widening loses nothing. The other way round rounds, and must stay."""
     widening = op.operands[0].defined_by(*_WIDENINGS[op.name])
     return widening.operands if widening and widening.operands[0].type == op.result.type else None
+
+
+@pattern("arith.cmpf")
+def compare_before_widening(op: Op, rewriter: Rewriter) -> Outcome:
+    """Exporters compare in f64, which a GPU converts to slowly."""
+    widening, number = op.operands[0].defined_by("arith.extf"), constant_of(op.operands[1])
+    if widening is None or number is None or op.result.is_tensor:
+        return None
+    (narrow,) = widening.operands
+    if round_to(number, narrow.element) != number:
+        return None
+    return [rewriter.compare(op.attrs["predicate"], narrow, rewriter.constant(number, narrow.element))]
 
 
 @pattern("arith.select")
@@ -178,6 +191,7 @@ PATTERNS = [
     fold_constants,
     fold_neutral_operand,
     fold_round_trip,
+    compare_before_widening,
     fold_select,
     fold_broadcast_index,
     reuse_equal_integer,
