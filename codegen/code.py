@@ -129,7 +129,8 @@ class Code:
             for token in _TOKEN.findall(statement.text):
                 if definition := candidates.get(token):
                     merged = statement.text.replace(token, f"({definition.text})")
-                    if len(_TOKEN.sub("name", merged)) <= _INLINE_WIDTH:
+                    is_copy = statement.text.endswith(f" = {token}")
+                    if is_copy or len(_TOKEN.sub("name", merged)) <= _INLINE_WIDTH:
                         statement.text = merged
                         inlined.add(definition)
             if statement.scope:

@@ -125,7 +125,8 @@ class Statements:
         lower, upper, step = self.sizes.each(op.ranges[dim])
         if op.attrs.get("unsigned") and (bits := op.operands[0].element.bits) < I64.bits:
             lower, upper = lower % 2**bits, upper % 2**bits
-        return self.sweeps.loop(counter, lower, upper, step, state)
+        schedule = self.sweeps.schedule
+        return self.sweeps.loop(counter, lower, upper, step, state, schedule.num_stages * schedule.prefetches)
 
     def _if(self, op: Op) -> None:
         slots = _Slots(self.storage, op, set(), [False] * len(op.results))

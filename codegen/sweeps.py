@@ -116,7 +116,9 @@ class Sweeps:
 
         self.fold(lanes, [], step)
 
-    def loop(self, counter: Var, lower: Expr, upper: Expr, step: Expr, state: State) -> tuple[str, list[str]]:
+    def loop(
+        self, counter: Var, lower: Expr, upper: Expr, step: Expr, state: State, stages: int = 0
+    ) -> tuple[str, list[str]]:
         """The arguments of `Code.nested` for a loop that binds `counter`."""
         type = I32 if all(map(fits_32_bits, (lower, upper + step))) else I64
         bounds = [self.indices.operand(bound, type).text for bound in (lower, upper, step)]
@@ -124,4 +126,7 @@ class Sweeps:
         token = self.code.variable(counter.name)
         self.indices.bind(counter, Block(token, (), type))
         shown = bounds[:2] if step == ONE else bounds
-        return f"for {token} in range({', '.join(shown)}):", [token, *(variable.text for variable in state)]
+        call = (
+            f"tl.range({', '.join(shown)}, num_stages={stages})" if stages else f"range({', '.join(shown)})"
+        )
+        return f"for {token} in {call}:", [token, *(variable.text for variable in state)]

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from tilewright.compiler.analysis.contractions import Contraction, contraction_of
-from tilewright.compiler.analysis.footprint import estimate, estimated_bytes, padded, points_in
+from tilewright.compiler.analysis.footprint import estimated_bytes, padded, points_in
 from tilewright.compiler.analysis.reductions import combiners_of
 from tilewright.compiler.analysis.sizes import Shape, Sizes
 from tilewright.compiler.ir.affine import ONE, ZERO
@@ -112,9 +112,7 @@ class Graph:
         if STORED in op.tags or not self.in_memory.isdisjoint(op.results):
             return False
         if not op.is_elementwise:  # each reader merges a few partial results sooner than a launch would
-            extents = list(map(estimate, self.sizes.extents(op)))
-            parts = math.prod(extents[loop] for loop in op.reduction_loops)
-            return MERGE in op.tags and (parts <= _FEW_PARTS or math.prod(extents) <= _FEW_PARTS**2)
+            return MERGE in op.tags and self._is_light_merge(op)
         readers = list(_readers(op))
         if not readers or weight > MAX_LAZY_OPS:
             return False
@@ -124,6 +122,20 @@ class Graph:
             cost = sum(SCALAR_OPS[inner.name].cost for inner in op.walk() if inner.name in SCALAR_OPS)
             return adds_no_traffic and cost <= _CHEAP_PROLOGUE
         return adds_no_traffic or len(readers) == 1 or any(is_broadcast for _, is_broadcast in readers)
+
+    def _is_light_merge(self, op: Structured) -> bool:
+        extents = self.sizes.extents(op)
+        if points_in(extents) <= _FEW_PARTS**2:
+            return True
+        # A reader that reduces it again would merge all of it in few programs.
+        reached: list[Op] = [op]
+        for source in reached:
+            for reader, _ in _readers(source):
+                if isinstance(reader, Structured) and reader not in reached and len(reached) < _FEW_PARTS:
+                    if reader.reduction_loops and MERGE not in reader.tags:
+                        return False
+                    reached.append(reader)
+        return points_in(extents[loop] for loop in op.reduction_loops) <= _FEW_PARTS
 
     def _stored_bytes(self, tensor: Value) -> int:
         return 0 if tensor.defined_by("tensor.empty", "linalg.fill") else estimated_bytes(tensor, self.sizes)

@@ -129,7 +129,10 @@ def _why_slower(group: Group, first: Group, second: Group) -> str | None:
         return "the kernel has enough contractions already"
     for node in group.nodes:
         limit = target.dot_width if node.contraction else target.resident_bytes // 16
-        if node.op.reduction_loops and group.span(node, node.kept_loops, group.walkable) > limit:
+        # A program that accumulates across its tiles walks those, and cannot walk another dimension too.
+        is_partial = any(node.reduces(dim.loops[node]) for dim in group.dims)
+        cut = group.dims if is_partial else group.walkable
+        if node.op.reduction_loops and group.span(node, node.kept_loops, cut) > limit:
             return f"one program's part of {name_of(node.op)} would not fit in registers"
     if not group.dot and group.inner(group.dims) <= group.resident:
         return None

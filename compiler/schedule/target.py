@@ -64,7 +64,6 @@ def candidates(target: Target) -> list[Target]:
     """Models that lead to other good schedules, for tuning. The likeliest come first."""
     return [
         target,
-        replace(target, thread_elements=2 * target.thread_elements),
         replace(target, tile_elements=2 * target.tile_elements, stages=target.stages + 1),
         replace(target, tile_elements=target.tile_elements // 2, thread_elements=target.thread_elements // 2),
         *fallbacks(target),
@@ -72,8 +71,8 @@ def candidates(target: Target) -> list[Target]:
 
 
 def fallbacks(target: Target) -> list[Target]:
-    """Models of ever smaller cards, for when a schedule spills or exceeds shared memory."""
-    return [
+    """For when a schedule spills or exceeds shared memory: fewer threads, then ever smaller cards."""
+    return [replace(target, thread_elements=2 * target.thread_elements)] + [
         replace(
             target,
             resident_bytes=target.resident_bytes // shrink,

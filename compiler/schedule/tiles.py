@@ -166,7 +166,13 @@ def schedule_for(
     if dots:
         first = dots[0].block
         accumulators = sum(block(sizes.shape(op.result)) for op in dots if op.block is first)
-        threads = 256 if accumulators >= 128 * 128 else 128
+        # Four warps take 64 rows of a dot, and rows that are reduced are best not shared between warps.
+        has_few_rows = (
+            tiling
+            and tiling.stream
+            and math.prod(n for d, n in tiling.tiles.items() if d is not tiling.stream) <= 64
+        )
+        threads = 256 if accumulators >= 128 * 128 and not has_few_rows else 128
     elif threads > _MAX_THREADS // 2:
         threads //= 2
     trips = sizes.trip_counts(loop)[-2:]
@@ -177,6 +183,7 @@ def schedule_for(
         resident=resident,
         chunk=chunk,
         grouped_rows=_GROUP if is_grid_of_dots and min(map(estimate, trips)) > _GROUP else 0,
+        prefetches=bool(tiling and tiling.stream and tiling.is_split and not dots),
         num_warps=power_of_two(min(threads, _MAX_THREADS) // target.warp_size),
         num_stages=target.stages,
         stage_bytes=target.shared_bytes // (target.stages + 1),

@@ -1,0 +1,115 @@
+"""Masks, layouts, precision and names in the generated kernels."""
+
+import math
+
+import pytest
+import torch
+
+import tilewright as tw
+from tests.support.kernels import counting_loads, meta, program_for, run, text_of
+
+
+def centred(x):
+    return x - x.max(-1)
+
+
+@pytest.mark.parametrize(
+    ("shape", "has_mask"), [((4096, 512), False), ((4096, 500), True), ((4099, 512), True)]
+)
+def test_masks_that_bounds_prove_needless_are_dropped(shape, has_mask):
+    x = meta(*shape)
+    assert ("mask=" in program_for(text_of(centred, x), x).source) == has_mask
+
+
+@pytest.mark.parametrize("length", [513, 519, 1001, 1023])
+@pytest.mark.parametrize("dtype", [torch.int8, torch.bfloat16, torch.float32], ids=str)
+def test_an_odd_row_is_read_once_and_nothing_beside_it(length, dtype):
+    x = torch.randint(-9, 9, (5, length)).to(dtype)
+    with counting_loads(x) as loads:
+        result = run(text_of(lambda x: centred(x.to("f32")), x), x)
+    assert torch.equal(result, x.float() - x.float().amax(-1, keepdim=True))
+    assert loads == [x.numel()]
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        pytest.param(lambda x: x[:6, :20], id="padded rows"),
+        pytest.param(lambda x: x[:20, :6].T, id="transposed"),
+        pytest.param(lambda x: x[1:13:2, 1::2], id="strided and offset"),
+        pytest.param(lambda x: x[0, :20].expand(6, 20), id="expanded"),
+    ],
+)
+def test_strided_arguments_are_read_in_place(view, device):
+    x = view(torch.randn(40, 40, device=device))
+    text = text_of(centred, x)
+    assert torch.equal(tw.compile(text)(x), x - x.amax(-1, keepdim=True))
+    assert program_for(text, x).host.count("torch.empty") == 1
+
+
+def test_a_quotient_that_is_rounded_is_exact():
+    x = meta(64, dtype=torch.float32)
+    assert "div_rn" not in program_for(text_of(lambda x, y: x / y, x, x), x, x).source
+    assert "div_rn" in program_for(text_of(lambda x, y: (x / y).map("math.floor"), x, x), x, x).source
+
+
+def test_a_product_whose_max_is_subtracted_is_not_fused():
+    x = meta(64, 64, dtype=torch.float32)
+    assert "enable_fp_fusion=False" in program_for(text_of(lambda x: centred(x * 0.3), x), x).host
+    assert "enable_fp_fusion" not in program_for(text_of(lambda x: x * 0.3 + x, x), x).host
+
+
+@pytest.mark.parametrize(("precision", "is_ieee"), [("highest", True), ("high", False)])
+def test_an_f32_dot_follows_torch(precision, is_ieee):
+    x, before = meta(256, 256, dtype=torch.float32), torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision(precision)
+    try:
+        (launch,) = tw.compile(text_of(lambda x, y: x @ y, x, x)).explain(x, x, target="sm_90").launches
+    finally:
+        torch.set_float32_matmul_precision(before)
+    assert ("tf32" in launch.ptx) != is_ieee
+
+
+ARGMAX = """
+func.func @f(%x: tensor<3x300xf32>) -> tensor<3xi64> {
+  %low = arith.constant dense<0xFF800000> : tensor<3xf32>
+  %none = arith.constant dense<-1> : tensor<3xi64>
+  %best:2 = linalg.generic {
+      indexing_maps = [affine_map<(i, j) -> (i, j)>, affine_map<(i, j) -> (i)>, affine_map<(i, j) -> (i)>],
+      iterator_types = ["parallel", "reduction"]}
+      ins(%x : tensor<3x300xf32>) outs(%low, %none : tensor<3xf32>, tensor<3xi64>) {
+  ^bb0(%v: f32, %top: f32, %at: i64):
+    %j = linalg.index 1 : index
+    %here = arith.index_cast %j : index to i64
+    %wins = arith.cmpf PREDICATE, %v, %top : f32
+    %new_top = arith.maximumf %v, %top : f32
+    %new_at = arith.select %wins, %here, %at : i64
+    linalg.yield %new_top, %new_at : f32, i64
+  } -> (tensor<3xf32>, tensor<3xi64>)
+  return %best#1 : tensor<3xi64>
+}
+"""
+
+
+@pytest.mark.parametrize("target", [None, "tiny"])
+@pytest.mark.parametrize(("predicate", "expected"), [("ogt", [7, 7, -1]), ("oge", [250, 7, 299])])
+def test_argmax_breaks_ties_and_stops_at_nan_as_in_order(predicate, expected, target, device):
+    x = torch.zeros(3, 300)
+    x[:2, [7, 250]], x[1, 100], x[2] = 1.0, math.nan, -math.inf
+    assert run(ARGMAX.replace("PREDICATE", predicate), x, target=target, device=device).tolist() == expected
+
+
+def test_names_and_messages_stay_text():
+    text = r"""
+    func.func @"import os; f\22\0A"(%tl: tensor<?xf32>, %device: index) -> tensor<?xf32> {
+      %c0 = arith.constant 0 : index
+      %def = arith.cmpi sgt, %device, %c0 : index
+      cf.assert %def, "'\22\0A{torch.x} \C2\A71\C2\A7 %s"
+      %range = arith.negf %tl : tensor<?xf32>
+      return %range : tensor<?xf32>
+    }"""
+    kernel = tw.compile(text)
+    assert kernel(torch.ones(2), 1).tolist() == [-1, -1]
+    with pytest.raises(tw.Error) as failure:
+        kernel(torch.ones(2), 0)
+    assert failure.value.message.startswith("'\"\n{torch.x} §1§ %s")

@@ -1,0 +1,79 @@
+"""What shares a kernel, and what `explain` says of what does not."""
+
+import pytest
+import torch
+
+import tilewright as tw
+from tests.support.kernels import meta, program_for, text_of
+from tests.support.mlir_opt import mlir_opt, needs_mlir_opt
+from tilewright.compiler.assumptions import Assumptions
+from tilewright.compiler.ir.verifier import verify
+from tilewright.compiler.schedule.target import target_named
+from tilewright.compiler.syntax.printer import print_op
+from tilewright.runtime.compilation import Compilation
+from tilewright.runtime.reference import evaluate
+
+F32 = torch.float32
+
+
+def normalised(x):
+    exp = (x - x.max(-1)).map("math.exp")
+    return exp / exp.sum(-1)
+
+
+@pytest.mark.parametrize(
+    ("body", "shapes", "kernels"),
+    [
+        pytest.param(lambda x: (x.sum(-1), x.max(-1)), [(4096, 512)], 1, id="siblings"),
+        pytest.param(
+            lambda x, y: (x + y, normalised(x + y)), [(4096, 512)] * 2, 1, id="a value used outside"
+        ),
+        pytest.param(lambda x: normalised(normalised(x).transpose()), [(4096, 4096)], 2, id="crossed axes"),
+        pytest.param(lambda x: x / x.sum(0, 1), [(4096, 4096)], 2, id="a sum of everything"),
+        pytest.param(lambda x, w: normalised(x @ w), [(8192, 512), (512, 64)], 1, id="a narrow product"),
+        pytest.param(lambda x, w: normalised(x @ w), [(8192, 512), (512, 4096)], 2, id="a wide product"),
+    ],
+)
+def test_kernel_count(body, shapes, kernels):
+    args = [meta(*shape, dtype=F32) for shape in shapes]
+    assert len(program_for(text_of(body, *args), *args).kernels) == kernels
+
+
+def test_identical_dispatches_are_one_kernel():
+    def layers(x, w):
+        for _ in range(4):
+            x = (x @ w).map("math.tanh")
+        return x
+
+    args = [meta(1024, 1024, dtype=F32)] * 2
+    program = program_for(text_of(layers, *args), *args)
+    assert len(program.kernels) == 1
+    assert program.host.count("](") == 4
+    assert program.host.count("del ") == 2  # the last intermediate goes when the function returns
+
+
+def test_explain_gives_reasons_only_for_what_stays_apart():
+    x, w = meta(8192, 512, dtype=F32), meta(512, 4096, dtype=F32)
+    assert tw.compile(text_of(normalised, x)).explain(x).refusals == []
+    refusals = tw.compile(text_of(lambda x, w: normalised(x @ w), x, w)).explain(x, w).refusals
+    assert refusals
+    assert all(refusal.at and "is not fused into" in refusal.reason for refusal in refusals)
+
+
+@pytest.fixture(params=[(9, 40), (9, 300), (1, 1500)], ids=["held", "looped", "split"])
+def dispatched(request):
+    x = torch.randn(request.param)
+    compilation = Compilation(text_of(normalised, x))
+    return x, compilation.lower(Assumptions.of(compilation.function, [x]), target_named("tiny")).function
+
+
+def test_dispatches_are_valid_ir_with_the_same_meaning(dispatched):
+    x, function = dispatched
+    verify(function)
+    assert not any(op.name == "linalg.generic" for op in function.body)
+    torch.testing.assert_close(evaluate(function, [x], x.device)[0], x.softmax(-1))
+
+
+@needs_mlir_opt
+def test_upstream_accepts_dispatches(dispatched):
+    assert "scf.forall" in mlir_opt(print_op(dispatched[1]))

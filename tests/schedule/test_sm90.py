@@ -1,0 +1,114 @@
+"""What the default schedules compile to for an H100, at full size. Nothing runs."""
+
+import pytest
+import torch
+
+import tilewright as tw
+from benchmarks.workloads import BY_NAME, WORKLOADS
+from tests.support.kernels import global_accesses, meta, text_of
+
+H100_SMS, H100_SHARED_BYTES = 132, 232448
+MEMORY_BOUND = WORKLOADS[:23]
+ATTENTION = [workload for workload in WORKLOADS if workload.name.startswith("attention_")]
+
+
+def report_of(workload):
+    return tw.compile(workload.text).explain(*workload.arguments("meta"), target="sm_90")
+
+
+def assert_fits(report):
+    assert not report.adjustments, "the model's own pick did not fit"
+    assert all(launch.spill_bytes == 0 for launch in report.launches)
+    assert all(launch.shared_bytes <= H100_SHARED_BYTES for launch in report.launches)
+
+
+@pytest.mark.parametrize("name", ["softmax", "residual_rmsnorm", "layernorm"])
+@pytest.mark.parametrize("shape", [(16384, 4096), (100000, 96), (3000, 5120), (4096, 32768)], ids=str)
+def test_a_row_in_registers_is_one_launch_of_16_byte_accesses(name, shape):
+    report = report_of(BY_NAME[name].resized(*shape))
+    (launch,) = report.launches
+    assert_fits(report)
+    assert "for " not in launch.source
+    assert global_accesses(launch.ptx) == {("ld", 16), ("st", 16)}
+    assert report.scratch_bytes == 0
+
+
+def test_short_rows_share_a_program():
+    (launch,) = report_of(BY_NAME["softmax"].resized(1 << 20, 16)).launches
+    assert launch.grid[0] <= (1 << 20) // 128
+
+
+@pytest.mark.parametrize("length", [1001, 30001, 50257])
+def test_odd_rows_keep_16_byte_accesses(length):
+    (launch,) = report_of(BY_NAME["softmax"].resized(4096, length)).launches
+    assert {("ld", 16), ("st", 16)} <= global_accesses(launch.ptx)
+
+
+def test_dynamic_rows_keep_16_byte_accesses():
+    text = text_of(lambda x: x - x.max(-1), meta(7, 11)).replace("7x", "?x").replace("11x", "?x")
+    text = text.replace("() : tensor<?x?x", "(%m, %n) : tensor<?x?x").replace(
+        "() : tensor<?x", "(%m) : tensor<?x"
+    )
+    sizes = "".join(
+        f"%c{d} = arith.constant {d} : index\n%{name} = tensor.dim %a0, %c{d} : tensor<?x?xbf16>\n"
+        for d, name in enumerate("mn")
+    )
+    kernel = tw.compile(text.replace("{\n", "{\n" + sizes, 1))
+    for length in (1000, 4099):
+        (launch,) = kernel.explain(meta(3000, length), target="sm_90").launches
+        assert {("ld", 16), ("st", 16)} <= global_accesses(launch.ptx)
+
+
+@pytest.mark.parametrize("workload", MEMORY_BOUND, ids=lambda workload: workload.name)
+def test_memory_bound_workloads(workload):
+    report = report_of(workload)
+    moved = sum(arg.nbytes for arg in workload.arguments("meta"))
+    main = max(report.launches, key=lambda launch: launch.traffic_bytes * launch.grid[0])
+    assert_fits(report)
+    assert len(report.launches) <= 2
+    assert report.scratch_bytes < 0.05 * moved
+    assert ("ld", 16) in global_accesses(main.ptx) or "cp.async.cg" in main.ptx
+    assert main.grid[0] >= 0.95 * H100_SMS or moved < 1 << 20
+
+
+@pytest.mark.parametrize("workload", ATTENTION, ids=lambda workload: workload.name)
+def test_attention_never_stores_its_scores(workload):
+    report = report_of(workload)
+    is_decoding = workload.name == "attention_decoding"
+    assert_fits(report)
+    assert len(report.launches) == (2 if is_decoding else 1)
+    assert report.scratch_bytes <= (1 << 20 if is_decoding else 0)
+    assert ("mma.sync" if is_decoding else "wgmma") in report.launches[0].ptx
+
+
+def test_attention_backward_recomputes_its_scores():
+    def backward(q, k, v, out, dout, logsumexp):
+        p = ((q @ k.transpose()).to("f32") - logsumexp).map("math.exp")
+        dp = (dout @ v.transpose()).to("f32")
+        ds = (p * (dp - (out.to("f32") * dout.to("f32")).sum(-1))).to("bf16")
+        return ds @ k, ds.transpose() @ q, p.to("bf16").transpose() @ dout
+
+    args = [*[meta(2, 16, 2048, 64)] * 5, meta(2, 16, 2048, 1, dtype=torch.float32)]
+    report = tw.compile(text_of(backward, *args)).explain(*args, target="sm_90")
+    assert_fits(report)
+    assert report.scratch_bytes == args[-1].nbytes
+
+
+def test_linear_and_cross_entropy_never_stores_its_logits():
+    report = report_of(BY_NAME["linear_cross_entropy"])
+    assert_fits(report)
+    assert report.scratch_bytes < 4 << 20
+    assert "wgmma" in report.launches[0].ptx
+
+
+def test_a_matmul_takes_its_epilogue_along():
+    report = report_of(BY_NAME["linear_gelu"])
+    (launch,) = report.launches
+    assert_fits(report)
+    assert "wgmma" in launch.ptx
+
+
+@pytest.mark.parametrize(("rows", "is_wide"), [(1 << 18, False), (1 << 20, True)])
+def test_offsets_are_64_bits_only_past_2_to_the_31(rows, is_wide):
+    (launch,) = report_of(BY_NAME["softmax"].resized(rows, 4096)).launches
+    assert ("tl.int64" in launch.source) == is_wide
