@@ -11,6 +11,7 @@ from tilewright.compiler.analysis.sizes import Sizes
 from tilewright.compiler.diagnostics import CompileError, Refusal
 from tilewright.compiler.ir.core import Op, Value
 from tilewright.compiler.ir.ops import Function
+from tilewright.compiler.passes.size_checks import insert_size_checks
 
 Payload = Sequence[Any]
 """The ops, values or parameters of one handle."""
@@ -64,6 +65,7 @@ class State:
         self._consumers: list[Op] = []
         self._consumed: dict[Op | Value, int] = {}  # payload ops and handles, to an index of `_consumers`
         self._sizes: dict[Function, Sizes] = {}
+        self._checked: set[Function] = set()
 
     def bind(self, handle: Value, payload: Payload, step: Op) -> None:
         spelled = str(handle.type)
@@ -129,6 +131,9 @@ class State:
         function = next((outer for outer in op.ancestors() if isinstance(outer, Function)), None)
         if function is None or function is op:
             raise NotApplicable(f"{step.name} cannot apply to a {op.name}", step.span)
+        if function not in self._checked:  # the tiles of an op no longer show that its sizes disagree
+            self._checked.add(function)
+            insert_size_checks(function)
         if function not in self._sizes:
             self._sizes[function] = Sizes(function)
         return self._sizes[function]

@@ -2,6 +2,7 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.support.filecheck import (
     assert_same_results,
@@ -10,12 +11,13 @@ from tests.support.filecheck import (
     run_filecheck,
 )
 from tests.support.mlir_opt import mlir_opt, needs_mlir_opt
-from tilewright.compiler.diagnostics import CompileError
+from tilewright.compiler.diagnostics import CompileError, ExecutionError
 from tilewright.compiler.ir.builder import static
 from tilewright.compiler.ir.ops import Forall, Loop
 from tilewright.compiler.syntax.parser import parse
 from tilewright.compiler.transform.cleanups import PATTERNS
 from tilewright.compiler.transform.interpreter import SUPPORTED_OPS, apply_transforms
+from tilewright.runtime.reference import evaluate
 
 LAYER = """\
 func.func @layer(%x: tensor<10x7xf32>, %w: tensor<7x9xf32>, %out: tensor<10x9xf32>) -> tensor<10x9xf32> {
@@ -282,6 +284,17 @@ def test_each_spelling_orders_its_results_as_its_version_did(step, expected):
     text = legacy_script(MATMUL, step, "%inner, %k = structured.tile %t [0, 0, 2]")
     assert outline(transformed(LAYER, text)) == expected
     assert outline(transformed(LAYER, str(parse(text)))) == expected
+
+
+def test_tiling_keeps_the_error_for_sizes_that_disagree():
+    module = parse(LAYER.replace("10x7", "?x7"))
+    apply_transforms(
+        module, parse(script(MATMUL, "%t, %loop = structured.tile_using_forall %mm tile_sizes [5]"))
+    )
+    with pytest.raises(ExecutionError, match="two sizes"):
+        evaluate(
+            module.entry(), [torch.ones(11, 7), torch.ones(7, 9), torch.ones(10, 9)], torch.device("cpu")
+        )
 
 
 def test_a_fill_stays_outside_a_loop_that_accumulates_into_it():
