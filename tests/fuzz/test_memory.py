@@ -13,8 +13,8 @@ from tilewright.runtime.interpreter import interpret
 @triton.jit
 def copy_twice(data, read: tl.constexpr, write: tl.constexpr, step: tl.constexpr, waits: tl.constexpr):
     lanes = tl.program_id(0) * step + tl.arange(0, 2)
-    for _ in range(2):
-        value = tl.load(data + read + lanes)
+    for trip in range(2):
+        value = tl.load(data + read + lanes) + trip + 2 * tl.program_id(0)
         if waits:
             tl.debug_barrier()
         tl.store(data + write + lanes, value)

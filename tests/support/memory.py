@@ -22,29 +22,35 @@ class _Shadow:
         count = last + 1 if tensor.numel() else 0
         self.start, self.width = tensor.data_ptr(), tensor.itemsize
         self.end = self.start + count * self.width
-        self.writer, self.reader, self.written_at, self.read_at = np.full((4, count), _NOBODY)
+        self.writer, self.reader, self.written_at, self.read_at, self.bits = np.full((5, count), _NOBODY)
 
     def holds(self, addresses) -> bool:
         return self.start <= addresses.min() and addresses.max() < self.end
 
-    def access(self, addresses, program: int, epoch: int, is_store: bool) -> str | None:
+    def read(self, at, program: int, epoch: int) -> str | None:
         """An epoch ends at each barrier. Within one, the accesses of different threads have no order."""
-        at = (addresses - self.start) // self.width
-        verb = "writes" if is_store else "reads"
         if _is_other(self.writer[at], program).any():
-            return f"a program {verb} what another wrote"
+            return "a program reads what another wrote"
         if (self.written_at[at] == epoch).any():
-            return f"a program {verb} what it wrote, with no barrier between"
-        if not is_store:
-            self.reader[at] = np.where(_is_other(self.reader[at], program), _SEVERAL, program)
-            self.read_at[at] = epoch
-            return None
+            return "a program reads what it wrote, with no barrier between"
+        self.reader[at] = np.where(_is_other(self.reader[at], program), _SEVERAL, program)
+        self.read_at[at] = epoch
+        return None
+
+    def write(self, at, program: int, epoch: int, bits) -> str | None:
+        """Writes of equal bits do not race. Fusion makes them, where the tiles of a producer overlap."""
+        changed = at[self.bits[at] != bits]
+        if _is_other(self.writer[changed], program).any():
+            return "a program writes what another wrote"
+        if (self.written_at[changed] == epoch).any():
+            return "a program writes what it wrote, with no barrier between"
         if _is_other(self.reader[at], program).any():
             return "a program writes what another read"
         if (self.read_at[at] == epoch).any():
             return "a program writes what it read, with no barrier between"
-        self.writer[at], self.written_at[at] = program, epoch
-        return "two lanes of a store have one address" if len(np.unique(at)) < len(at) else None
+        self.writer[at] = np.where(_is_other(self.writer[at], program), _SEVERAL, program)
+        self.written_at[at], self.bits[at] = epoch, bits
+        return "two lanes of a store have one address" if (self.bits[at] != bits).any() else None
 
 
 def _is_other(programs, program):
@@ -67,19 +73,22 @@ class _Watcher:
         self.epoch += 1
 
     def load(self, _, pointers, mask, *rest, **hints):
-        self._access(pointers, mask, is_store=False)
+        self._access(_Shadow.read, pointers, mask)
 
     def store(self, _, pointers, value, mask, *rest, **hints):
-        self._access(pointers, mask, is_store=True)
+        self._access(_Shadow.write, pointers, mask, value.data.view(f"i{value.data.itemsize}"))
 
-    def _access(self, pointers, mask, is_store):
-        addresses, active = np.broadcast_arrays(pointers.data, mask.data)
-        addresses = addresses[active.astype(bool)].astype(np.int64)
+    def _access(self, record, pointers, mask, *stored):
+        active, *blocks = np.broadcast_arrays(mask.data.astype(bool), pointers.data, *stored)
+        addresses, *bits = (block[active].astype(np.int64) for block in blocks)
         if not addresses.size:
             return
         shadow = next((shadow for shadow in self.shadows if shadow.holds(addresses)), None)
-        fault = shadow.access(addresses, self.program, self.epoch, is_store) if shadow else "a stray access"
-        if fault:
+        if shadow is None:
+            raise MemoryFault(f"a stray access, in {self.kernel}")
+        if fault := record(
+            shadow, (addresses - shadow.start) // shadow.width, self.program, self.epoch, *bits
+        ):
             raise MemoryFault(f"{fault}, in {self.kernel}")
 
 
