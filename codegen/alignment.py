@@ -31,7 +31,7 @@ class Alignment:
         )  # a length that is cut once always is, so that all sweeps share their loads
 
     def pieces(self, row: Lanes, touch: Callable[[Expr], object]) -> list[Piece]:
-        """Pieces that cover `row`. `touch` emits the accesses at an index, to be looked at and thrown away."""
+        """Pieces that cover `row`. `touch` makes the accesses at an index, which are only looked at."""
         extent = row.extent
         whole = [Piece(row, lambda index: (index, EVERYWHERE))]
         shortest = min(_SHORTEST_ROW, self.sweeps.schedule.chunk // 2)
@@ -68,7 +68,8 @@ class Alignment:
             return indices.bind(position, indices.blocks.select(is_head, before, after)), EVERYWHERE
 
         size = vector if head == ZERO else 2 * vector
-        return [Piece(row, in_middle), Piece(*self.sweeps.lanes([as_expr(size)], [size]), at_ends)]
+        (ends,) = self.sweeps.lanes([as_expr(size)], [size])
+        return [Piece(row, in_middle), Piece(ends, at_ends)]
 
     def _first_of_row(self, row: Lanes, touch: Callable[[Expr], object]) -> Access | None:
         """The access to the row's first element in the largest aligned buffer that it runs along."""

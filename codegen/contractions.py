@@ -13,7 +13,7 @@ from tilewright.compiler.analysis.contractions import MIN_DOT_SIZE, Contraction
 from tilewright.compiler.analysis.footprint import padded
 from tilewright.compiler.ir.affine import Expr
 from tilewright.compiler.ir.ops import Structured
-from tilewright.compiler.ir.types import BF16, F16, F32, I8, I32
+from tilewright.compiler.ir.types import F32, I8, I32
 
 _MAX_SIDE = 256
 _MAX_ACCUMULATORS = 128 * 256
@@ -26,7 +26,7 @@ class Dotting(Reduction):
         self.factors = [contraction.left, contraction.right]
         self.sides = [sorted(contraction.rows), sorted(contraction.columns)]
         self.contraction = contraction
-        self.width, self.tf32 = contraction.operand_bytes, tf32
+        self.type, self.tf32 = contraction.operand_type, tf32
         self.depth_loop = max(self.reduced, key=lambda loop: (padded(self.extents[loop]), loop))
 
     def block_sizes(self) -> list[int]:
@@ -41,13 +41,13 @@ class Dotting(Reduction):
         ):
             sizes[max(self.sides[lanes.index(max(lanes))], key=sizes.__getitem__)] //= 2
         extent, schedule = self.extents[self.depth_loop], self.sweeps.schedule
-        shallowest = MIN_DOT_SIZE * (2 if self.factors[0].type is I8 else 1)
+        shallowest = MIN_DOT_SIZE * (2 if self.type is I8 else 1)
         # Triton pipelines only the innermost loop, which should be the one around a short dot.
         is_short = self.op.parent is not self.storage.dispatch and padded(extent) <= _MAX_SIDE
         is_whole = is_short or extent in self.sweeps.held
-        preferred = _MAX_SIDE if is_whole else min(_STEP_BYTES // self.width, schedule.chunk // 4)
+        preferred = _MAX_SIDE if is_whole else min(_STEP_BYTES // self.type.bytes, schedule.chunk // 4)
         depth = max(shallowest, min(padded(extent), preferred))
-        while depth >= shallowest and sum(lanes) * depth * self.width > schedule.stage_bytes:
+        while depth >= shallowest and sum(lanes) * depth * self.type.bytes > schedule.stage_bytes:
             depth //= 2
         sizes[self.depth_loop] = depth
         # A tile in registers cannot be read a row at a time, so its other reduced loops join the depth.
@@ -64,20 +64,16 @@ class Dotting(Reduction):
             rows, columns, factors = columns, rows, factors[::-1]
         depth = self.axes(self.reduced)
         flat = (Axis(lanes_in(rows)), Axis(lanes_in(columns)))
-        type = I32 if factors[0].type is I8 else F32
+        type = I32 if self.type is I8 else F32
 
         def step(indices: list[Expr], state: State) -> State:
             here, mask = self.step_at(at, indices)
             operands = self.frame(here).evaluate(factors)
-            types = {block.type for block in operands}
-            if types not in ({F16}, {BF16}) or factors[0].type is not F32:
-                operands = [blocks.cast(block, f.element) for block, f in zip(operands, factors, strict=True)]
-            is_f32 = operands[0].type is F32
-            masked = [self.masked(block, mask, blocks.constant(0, block.type)) for block in operands]
-            left, right = (blocks.cast(block, operands[0].type) for block in masked)
+            masked = (self.masked(block, mask, blocks.constant(0, block.type)) for block in operands)
+            left, right = (blocks.cast(block, self.type) for block in masked)
             matrices = self._matrix(left, rows, depth), self._matrix(right, depth, columns)
             # Triton's default for f32 is TF32, on the cards that have it.
-            precision = ', input_precision="ieee"' if is_f32 and not self.tf32 else ""
+            precision = ', input_precision="ieee"' if self.type is F32 and not self.tf32 else ""
             options = ", out_dtype=tl.int32" if type is I32 else precision
             return [blocks.define(f"tl.dot({', '.join(matrices)}, {state[0].text}{options})", flat, type)]
 

@@ -48,7 +48,7 @@ def _may_flip(op: Op) -> bool:
 
 
 def _reaching(values: Iterable[Value]) -> set[Op]:
-    """The ops that the floats among `values` are computed by, as far back as a sum, which is inexact anyway."""
+    """The ops that compute the floats among `values`, as far back as a sum, which is inexact anyway."""
     seen: set[Value] = set()
     pending = list(values)
     while pending:

@@ -53,7 +53,7 @@ class Assumptions:
         )
 
     def unit_strides(self, function: Function) -> dict[Value, int | None]:
-        """For each tensor argument that may not be contiguous, the dimension with stride 1, if one is known."""
+        """For each tensor argument that may not be contiguous, the dimension that likely has stride 1."""
         found = {}
         for arg, argument in zip(function.args, self.arguments, strict=True):
             if arg.is_tensor and not argument.contiguous:

@@ -12,7 +12,9 @@ from tilewright.compiler.ir.ops import Function
 from tilewright.compiler.online.concats import split_at_concats
 from tilewright.compiler.online.gathers import sum_instead_of_gathering
 from tilewright.compiler.online.narrowing import narrow_contractions
+from tilewright.compiler.passes.canonicalize import canonicalize
 from tilewright.compiler.passes.normalize import NORMALIZE, fuse, simplify_generics
+from tilewright.compiler.schedule.flattening import flatten
 from tilewright.compiler.schedule.groups import Setting
 from tilewright.compiler.schedule.placement import host_blocks
 from tilewright.compiler.schedule.schedule import Dispatch
@@ -66,7 +68,12 @@ def _lower_in_place(
             fuse(function)
             after_pass(name, function)
             sizes = Sizes(function)
-    scheduler = Scheduler(function, Setting(sizes, target, assumptions.unit_strides(function)))
+    strided = assumptions.unit_strides(function)
+    if [block for block in host_blocks(function.body) if flatten(block, strided)]:
+        canonicalize(function)
+        after_pass("flatten", function)
+        sizes = Sizes(function)
+    scheduler = Scheduler(function, Setting(sizes, target, strided))
     dispatches = scheduler.run()
     after_pass("form-dispatches", function)
     # What elementwise fusion left apart, the scheduler has mostly put in one kernel since.

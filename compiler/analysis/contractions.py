@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from tilewright.compiler.analysis.reductions import combiners_of, loops_of
 from tilewright.compiler.ir.core import Value
 from tilewright.compiler.ir.ops import Structured
-from tilewright.compiler.ir.types import BF16, F16, F32, I8, I32
+from tilewright.compiler.ir.types import BF16, F16, F32, I8, I32, ScalarType
 
 MIN_DOT_SIZE = 16
 _REACH = 12
@@ -23,15 +23,16 @@ class Contraction:
 
     def suits_dot(self, rows: int, columns: int) -> bool:
         """Tensor cores pay even if most of their rows idle; f32 has none to gain by that."""
-        fewest = 2 if self.operand_bytes == 2 else MIN_DOT_SIZE
+        fewest = 2 if self.operand_type.bytes == 2 else MIN_DOT_SIZE
         return min(rows, columns) >= fewest and max(rows, columns) >= MIN_DOT_SIZE
 
     @property
-    def operand_bytes(self) -> int:
-        """Of the type that the factors are multiplied in: widening a product's factors is exact."""
+    def operand_type(self) -> ScalarType:
+        """The narrowest that holds both factors exactly, and that a dot accumulates in full precision."""
         widenings = [factor.defined_by("arith.extf") for factor in (self.left, self.right)]
         types = {cast.operands[0].element if cast else self.left.element for cast in widenings}
-        return types.pop().bytes if len(types) == 1 else self.left.element.bytes
+        wider = {type for type in types if not type.is_float or type.bits > 8} or {F16}
+        return wider.pop() if len(wider) == 1 else self.left.element
 
 
 def contraction_of(op: Structured) -> Contraction | None:
@@ -55,11 +56,13 @@ def contraction_of(op: Structured) -> Contraction | None:
 
 
 def follows_contraction(op: Structured) -> bool:
-    """Whether `op` is one, or its largest inputs come from one through a few elementwise ops."""
+    """Whether `op` is one, or what it reduces comes from a sum through a few elementwise ops."""
     found = [op]
     for reader in found:
         if len(found) < _REACH and (reader is op or reader.is_elementwise):
-            rank = max((tensor.rank for tensor in reader.inputs), default=0)
-            producers = (tensor.op for tensor in reader.inputs if tensor.rank == rank)
+            along = set(op.reduction_loops if reader is op else range(reader.num_loops))
+            pairs = zip(reader.inputs, reader.input_maps, strict=True)
+            producers = (tensor.op for tensor, map in pairs if along <= map.dims())
             found += [p for p in producers if isinstance(p, Structured) and p not in found]
-    return any(map(contraction_of, found))
+    # A product with one row, as in decoding, is a plain sum.
+    return contraction_of(op) is not None or any(source.reduction_loops for source in found[1:])

@@ -178,7 +178,9 @@ class Sizes:
             return Var(name, [0], [self.extents(generic)[op.attrs["dim"]] - 1], Origin(value)).expr
         if op is not None and (expr := evaluate_integer(value, self.of, self.shape)) is not None:
             return expr
-        return Var(name, *(([0], [1]) if value.type is I1 else ()), source=Origin(value)).expr
+        if value.type is I1:
+            return Var(name, [0], [1], Origin(value)).expr
+        return Var(name, source=Origin(value)).expr
 
     # Shapes
 

@@ -37,7 +37,7 @@ class Factoring:
         is_late: Callable[[Term], bool],
         max_of: Callable[[Term], Term | None],
     ) -> None:
-        """A term `is_late` if it needs a reduction over the same row. `max_of` finds the max in `y - max(y)`."""
+        """A term `is_late` if it needs a reduction of the row. `max_of` finds the max in `y - max(y)`."""
         self.terms, self.reduced, self.is_late, self.max_of = terms, reduced, is_late, max_of
 
     def products(self, term: Term) -> list[Product]:

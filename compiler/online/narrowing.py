@@ -29,7 +29,7 @@ def narrow_contractions(block: Block, sizes: Sizes) -> bool:
         if (
             isinstance(op, Structured)
             and (contraction := contraction_of(op))
-            and contraction.operand_bytes == 4
+            and contraction.operand_type is F32
         ):
             with suppress(TooComplex):
                 changed |= _narrow(op, contraction.left, contraction.right)
@@ -77,7 +77,7 @@ def narrow_type(term: Term) -> ScalarType | None:
 
 
 def returns_to(tensor: Value, type: ScalarType) -> bool:
-    """Whether all that is computed from `tensor` is soon rounded to `type`, so more precision would be lost."""
+    """Whether all that is computed from `tensor` is soon rounded to `type`."""
     reached = [tensor]
     for value in reached:
         for user in value.users:

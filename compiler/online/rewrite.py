@@ -191,7 +191,7 @@ class _Rewrite:
     def _narrowed(self, found: Product) -> tuple[Term, ...]:
         """Weights within (0, 1] take the 16-bit type of what they weigh, if the result returns to it."""
         if found.scale and len(found.factors) == 2 and contraction_of(self.op):
-            weight, other = sorted(found.factors, key=lambda factor: found.scale not in factor.walk())
+            weight, other = sorted(found.factors, key=lambda factor: found.scale not in set(factor.walk()))
             if (type := narrow_type(other)) and weight.type is self.type and returns_to(self.op.result, type):
                 return self.terms.convert(weight, type), other
         return found.factors

@@ -83,7 +83,7 @@ class _Forming:
         return result_part(builder, output.node, output.value, ranges, self.setting)
 
     def _fill(self, loop: Forall, ranges: Ranges) -> dict[Value, tuple[Value, Tile]]:
-        """Write the body's outputs. Returns the tile, and its place, of each reduction finished in the body."""
+        """Write the outputs. Returns the tile, and its place, of each reduction that the body finishes."""
         body, is_split = Builder.before(loop.body.terminator), self.tiling.is_split
         places = {accumulator: accumulator.part(body, ranges) for accumulator in self.accumulators}
         state = {a: a.start(body, ranges, from_init=not is_split) for a in self.accumulators}
@@ -174,9 +174,8 @@ class _Forming:
                 is_outer = not any(reader.contains(origin_of(leaf).value) for leaf in offset.leaves())
                 if is_outer and is_within(index, shape[d]):
                     offsets[d], lengths[d], indices[d] = offset, extents[number], inner.loop_index(number)
-            part = outer.extract_slice(
-                tensor, *([outer.materialize(e) for e in exprs] for exprs in (offsets, lengths))
-            )
+            starts, counts = ([outer.materialize(e) for e in exprs] for exprs in (offsets, lengths))
+            part = outer.extract_slice(tensor, starts, counts)
             extract.set_operands([part, *indices])
 
     def _redirect(self, loop: Forall, result: Value, tile: Value, place: Tile) -> None:

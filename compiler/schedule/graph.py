@@ -16,7 +16,7 @@ from tilewright.compiler.ir.core import Block, Op, Value
 from tilewright.compiler.ir.ops import Slice, Structured, counted_loops
 from tilewright.compiler.ir.scalar_ops import SCALAR_OPS
 from tilewright.compiler.schedule.buffers import MAX_LAZY_OPS, STORED, base_of
-from tilewright.compiler.schedule.placement import LAZY
+from tilewright.compiler.schedule.placement import LAZY, RESHAPES
 from tilewright.compiler.tiling.producers import tileable_loops
 
 Loops = tuple[int | None, ...]
@@ -152,6 +152,8 @@ class Graph:
             source = value.op
             if source is not None and source in self._weights:
                 node.inlined.add(source)
+                if source.name in RESHAPES and not base_of(value).defined_by("linalg.generic", *LAZY):
+                    node.reads[access] = None  # a view of memory that is already there
                 pending += self._through(source, value, loops)
                 continue
             if value.is_tensor:

@@ -59,7 +59,11 @@ class Group:
 
     @staticmethod
     def of(setting: Setting, node: Node) -> Group:
-        may_split = not node.contraction or node.op in setting.repairs
+        target = setting.target
+        is_skinny = (
+            node.results < target.sms * (target.dot_tile // 4) ** 2 and node.work > target.launch_bytes // 8
+        )
+        may_split = not node.contraction or is_skinny or node.op in setting.repairs
         loops = [loop for loop in node.tileable_loops if may_split or not node.reduces(loop)]
         return Group(setting, (node,), tuple(Dimension({node: loop}) for loop in loops))
 
@@ -79,6 +83,12 @@ class Group:
     def volume(self) -> int:
         """The elements that pass through it, not counting a contraction's products."""
         return max(node.results if node.contraction else node.points for node in self.nodes)
+
+    @property
+    def is_online(self) -> bool:
+        """Whether it has a sum with a repair, or the pivot of one."""
+        related = (op for node in self.nodes for op in [node.op, *node.op.results[0].users])
+        return any(op in self.setting.repairs for op in related)
 
     @cached_property
     def dot(self) -> Node | None:
@@ -115,10 +125,14 @@ class Group:
     def time(self, grid: Sequence[Dimension]) -> float:
         """As `work`, but slower where `grid` cannot keep every multiprocessor busy."""
         target = self.setting.target
-        granule = (
-            target.dot_tile // 4 if self.dot else target.line // 4 if set(grid) & set(self.contiguous) else 1
-        )
-        programs = max(1.0, math.prod(dim.size for dim in grid) / granule)
+        programs = float(math.prod(dim.size for dim in grid))
+        if self.dot and (contraction := self.dot.contraction):
+            for side in (contraction.rows, contraction.columns):
+                programs /= min(
+                    target.dot_tile // 4, math.prod(d.size for d in grid if d.loops[self.dot] in side)
+                )
+        elif not set(grid).isdisjoint(self.contiguous):
+            programs = max(1.0, programs / (target.line // 4))
         return self.work * max(1.0, target.sms / programs)
 
 

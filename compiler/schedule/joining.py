@@ -63,7 +63,11 @@ def joined(first: Group, second: Group, shared: Shared | None) -> Group | str:
         gives_up = any(not dim.is_reduced and (dim not in kept or kept[dim].is_reduced) for dim in large.dims)
         is_tiny = group.inner([dim for dim in dims if not dim.is_reduced]) <= setting.target.tile_elements
         is_tiny &= all(dim.is_reduced for dim in dims)
-        if gives_up and large.volume >= _DOMINANT * small.volume and not small.dot and not is_tiny:
+        if (
+            gives_up
+            and large.volume >= _DOMINANT * small.volume
+            and not (small.dot or small.is_online or is_tiny)
+        ):
             return "the larger would lose a parallel dimension to the much smaller"
     return _why_slower(group, first, second) or group
 
@@ -136,7 +140,10 @@ def _why_slower(group: Group, first: Group, second: Group) -> str | None:
             return f"one program's part of {name_of(node.op)} would not fit in registers"
     if not group.dot and group.inner(group.dims) <= group.resident:
         return None
-    apart = first.time(first.dims) + second.time(second.dims) + min(first.work, second.work)
-    if group.time(group.dims) > apart + target.launch_bytes:
+    apart, saved = first.time(first.dims) + second.time(second.dims), min(first.work, second.work)
+    together = group.time(group.dims)
+    if not group.dot and len(group.dims) < len(first.dims):  # a second pass reads the rows again
+        together, saved = together * (1 + saved / group.work), saved // 4
+    if together > apart + saved + target.launch_bytes:
         return "together they would have too few programs to fill the GPU"
     return None

@@ -65,7 +65,7 @@ def live_stretches(
 
 
 class _Mask:
-    """Evaluates an accumulator's term as far as it can, supposing that one comparison of positions is decided."""
+    """Evaluates an accumulator's term, supposing that one comparison of positions is decided."""
 
     def __init__(self, accumulator: Accumulator, at: dict[Dimension, Expr], sizes: Sizes) -> None:
         self.accumulator, self.sizes = accumulator, sizes
@@ -73,13 +73,15 @@ class _Mask:
         self.term = Terms(lambda _: True).within(accumulator.op, accumulator.combiner.term)
 
     def needed_slacks(self) -> list[Expr]:
-        """Expressions such that, where one is negative, the term is the combiner's identity."""
+        """Expressions such that, where one is negative, the term changes nothing."""
         comparisons = [term for term in self.term.walk() if term.kind == "arith.cmpi"][:_MAX_CONDITIONS]
+        combiner = self.accumulator.combiner
+        neutral = -math.inf if combiner.name == "arith.maxnumf" else combiner.identity
         slacks = []
         for comparison in comparisons:
             if (slack := self._slack(comparison)) is not None:
                 for outcome, needed in ((0, slack), (1, -slack - 1)):
-                    if self._known(comparison, outcome) == self.accumulator.combiner.identity:
+                    if self._known(comparison, outcome) == neutral:
                         slacks.append(needed)
         return slacks
 
@@ -127,8 +129,8 @@ def _fold(term: Term, operands: list[float | None]) -> float | None:
             return chosen if condition else other
         case "andi" | "ori" as kind, _ if term.type is I1 and int(kind == "ori") in operands:
             return int(kind == "ori")
-        case "xori", [int() as left, int() as right] if term.type is I1:
-            return left ^ right
+        case "xori", [left, right] if term.type is I1 and None not in (left, right):
+            return int(left != right)
         case "extf" | "truncf", [value] if value in (0, -math.inf) and term.type.bits >= 16:
             return value
         case ("addf", [left, right]) if -math.inf in (left, right) and math.inf not in (left, right):

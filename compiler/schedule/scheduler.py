@@ -13,7 +13,6 @@ from tilewright.compiler.ir.ops import Forall, Function, Structured, has_effects
 from tilewright.compiler.online.recomputing import recompute_products
 from tilewright.compiler.online.rewrite import make_online
 from tilewright.compiler.schedule.buffers import assign_buffers
-from tilewright.compiler.schedule.flattening import flatten_lone_ops
 from tilewright.compiler.schedule.foralls import detach_shared_outs, serialize_unbounded
 from tilewright.compiler.schedule.forming import form_dispatch
 from tilewright.compiler.schedule.graph import Graph, name_of
@@ -42,7 +41,6 @@ class Scheduler:
             _remove_dead(block)
             recompute_products(block, self.sizes, self.setting.target.dot_width, self.setting.repairs)
             _remove_dead(block)
-            flatten_lone_ops(block, self.setting)
             assign_buffers(block, self.sizes, self._kernel_scalars)
             _remove_dead(block)
             while self._form_dispatches(block):
@@ -51,7 +49,7 @@ class Scheduler:
         return [self._dispatches.get(loop) or self._as_written(loop) for loop in loops]
 
     def _form_dispatches(self, block: Block) -> bool:
-        """Returns whether there is more to do: merges of partial results are planned with what follows them."""
+        """Returns whether there is more to do: merges of partial results are planned with their readers."""
         graph = Graph(block, self.sizes, self._kernel_scalars)
         grouping = Grouping(graph, self.setting)
         tilings = {group: choose_tiling(group) for group in grouping.groups}
@@ -92,7 +90,7 @@ class Scheduler:
 
 
 def _stored_results(graph: Graph, groups: Collection[Group]) -> set[Value]:
-    """The results that something outside their group reads. One that nothing reads is there for its asserts."""
+    """The results read outside their group, and those of ops that are only there for their asserts."""
     stored, read = set(graph.in_memory), set()
     for group in groups:
         own = {node.op for node in group.nodes}

@@ -1,4 +1,4 @@
-"""Reductions that a program runs a tile at a time, side by side, and the merges of those that it runs in part."""
+"""Reductions that advance side by side, a tile at a time, and the merges of their partial results."""
 
 from __future__ import annotations
 

@@ -10,6 +10,7 @@ from tilewright.compiler.analysis.contractions import MIN_DOT_SIZE, contraction_
 from tilewright.compiler.analysis.footprint import estimate, padded, power_of_two
 from tilewright.compiler.ir.affine import Expr
 from tilewright.compiler.ir.ops import Forall, Structured
+from tilewright.compiler.ir.types import F32
 from tilewright.compiler.schedule.graph import Node
 from tilewright.compiler.schedule.groups import Dimension, Group, Setting, resident_elements
 from tilewright.compiler.schedule.schedule import Schedule
@@ -17,6 +18,7 @@ from tilewright.compiler.schedule.target import Target
 
 _MAX_THREADS = 1024
 _GROUP = 8
+_FEWEST_STEPS = 4  # for each part of a split contraction, to be worth its partial result
 
 Tiles = dict[Dimension, int]
 
@@ -118,7 +120,7 @@ def _dot_tiling(group: Group, dot: Node, stream: Dimension | None) -> Tiling:
     spans = {node: group.span(node, node.kept_loops, cut) for node in group.nodes if node.op.reduction_loops}
     carried = sum(span for node, span in spans.items() if stream and node.contraction and span > 1)
     widest = power_of_two(max(carried, *spans.values()))
-    side = max(MIN_DOT_SIZE, target.dot_tile // (2 if contraction.operand_bytes == 4 else 1))
+    side = max(MIN_DOT_SIZE, target.dot_tile // (2 if contraction.operand_type is F32 else 1))
     edges = [max(MIN_DOT_SIZE, min(side, side * side // widest))] * 2
 
     def tiles_for(edges: Sequence[int]) -> Tiles:
@@ -133,13 +135,15 @@ def _dot_tiling(group: Group, dot: Node, stream: Dimension | None) -> Tiling:
         return tiles
 
     is_split = stream in group.dims and _programs(tiles_for(edges)) < target.sms
-    step = max(MIN_DOT_SIZE, edges[0] // 2 if widest > 1 else side) if stream else 0
-    while not is_split and _programs(tiles_for(edges)) < target.sms and max(edges) > 2 * MIN_DOT_SIZE:
+    step = max(MIN_DOT_SIZE, edges[0] // 2) if stream else 0
+    steps = -(-stream.size // step) if stream else 1
+    most_parts = max(1, steps // _FEWEST_STEPS) if is_split else 1
+    while _programs(tiles_for(edges)) * most_parts < target.sms and max(edges) > 2 * MIN_DOT_SIZE:
         edges[edges.index(max(edges))] //= 2
     tiles = tiles_for(edges)
-    if stream and is_split:
-        parts = -(-2 * target.sms // _programs(tiles))
-        tiles[stream] = step * max(1, stream.size // (step * parts))
+    if stream and most_parts > 1:
+        parts = min(most_parts, -(-2 * target.sms // _programs(tiles)))
+        tiles[stream] = step * -(-steps // parts)
     return Tiling(tiles, max(group.resident, target.dot_tile * target.dot_width), stream, step)
 
 
@@ -164,15 +168,12 @@ def schedule_for(
     largest = max(map(block, shapes), default=1)
     threads = largest // target.thread_elements
     if dots:
-        first = dots[0].block
-        accumulators = sum(block(sizes.shape(op.result)) for op in dots if op.block is first)
         # Four warps take 64 rows of a dot, and rows that are reduced are best not shared between warps.
-        has_few_rows = (
-            tiling
-            and tiling.stream
-            and math.prod(n for d, n in tiling.tiles.items() if d is not tiling.stream) <= 64
-        )
-        threads = 256 if accumulators >= 128 * 128 and not has_few_rows else 128
+        if tiling and tiling.stream:
+            is_large = math.prod(size for dim, size in tiling.tiles.items() if dim is not tiling.stream) > 64
+        else:
+            is_large = sum(block(sizes.shape(op.result)) for op in dots) >= 128 * 128
+        threads = 256 if is_large else 128
     elif threads > _MAX_THREADS // 2:
         threads //= 2
     trips = sizes.trip_counts(loop)[-2:]
