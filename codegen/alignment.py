@@ -72,11 +72,13 @@ class Alignment:
         return [Piece(row, in_middle), Piece(ends, at_ends)]
 
     def _first_of_row(self, row: Lanes, touch: Callable[[Expr], object]) -> Access | None:
-        """The access to the row's first element in the largest aligned buffer that it runs along."""
+        """The access to the row's first element in the largest buffer that it runs along."""
         probe = Axis(row.size)
         with self.memory.rehearsal() as accesses:
             touch(probe.expr)
-        starts = [Access(buffer, offset - probe.expr) for buffer, offset in accesses if buffer.is_aligned]
+        if not all(buffer.is_aligned for buffer, _ in accesses):
+            return None
+        starts = [Access(buffer, offset - probe.expr) for buffer, offset in accesses]
         along = [access for access in starts if probe not in access.offset.leaves()]
         return max(along, key=lambda a: (len(a.buffer.shape), -a.buffer.element.bytes), default=None)
 

@@ -123,16 +123,18 @@ class Host:
         return self.code.define(f"{self.values[tensor]}.shape[{dim}]", f"{hint_for(tensor, 'n')}_dim{dim}")
 
     def _expr(self, expr: Expr) -> str:
-        terms = [
-            " * ".join(
-                [*map(self._atom, monomial), *([str(abs(scale))] if abs(scale) != 1 or not monomial else [])]
-            )
-            for monomial, scale in expr.terms.items()
-        ]
-        signs = (" - " if scale < 0 else " + " for scale in expr.terms.values())
-        return f"({''.join(map(str.__add__, signs, terms)).removeprefix(' + ').strip() or 0})"
+        text = ""
+        for monomial, scale in expr.terms.items():
+            factors = []
+            for atom in monomial:
+                divisor = _divisor(atom) if scale % _divisor(atom) == 0 else 1  # (n // 8) * 8 is n
+                factors.append(self._atom(atom, divisor))
+                scale //= divisor
+            factors += [str(abs(scale))] * (abs(scale) != 1 or not factors)
+            text += f" {'-' if scale < 0 else '+'} {' * '.join(factors)}"
+        return f"({text.removeprefix(' +').strip() or 0})"
 
-    def _atom(self, atom: Atom) -> str:
+    def _atom(self, atom: Atom, times: int = 1) -> str:
         if isinstance(atom, Call):
             arguments = [self._expr(argument) for argument in atom.arguments]
             if atom.function in ("min", "max"):
@@ -146,7 +148,7 @@ class Host:
             text = self._value(source.value) if source.dim is None else self._dim(source.value, source.dim)
         else:
             return str(source)
-        return text if source.divisor == 1 else f"({text} // {source.divisor})"
+        return text if source.divisor == times else f"({text} // {source.divisor})"
 
     def _shape(self, shape: Shape) -> str:
         return f"({''.join(f'{self._expr(size)}, ' for size in shape)})"
@@ -232,3 +234,7 @@ class Host:
     def _run_region(self, region: Block, state: Sequence[str]) -> None:
         self._emit_block(region)
         self.code.assign(state, [self._value(value) for value in region.terminator.operands])
+
+
+def _divisor(atom: Atom) -> int:
+    return atom.source.divisor if isinstance(atom, Var) and isinstance(atom.source, Origin | Stride) else 1

@@ -81,10 +81,13 @@ class Indices:
             return Block(f"({expr.constant})", (), I32 if fits_32_bits(expr) else I64, expr.constant)
         if atom := expr.atom:
             return self._atom(atom)
-        return self.sum_of_products(
-            [([atom.expr for atom in monomial], coefficient) for monomial, coefficient in expr.terms.items()],
-            I32 if fits_32_bits(expr) else I64,
+        terms = [([atom.expr for atom in monomial], scale) for monomial, scale in expr.terms.items()]
+        leaves = expr.leaves()
+        is_size = (
+            len(terms) == len(leaves) == 1 and isinstance(leaves[0], Var) and self._is_uniform(leaves[0])
         )
+        hint = str(leaves[0]) if is_size else "index"
+        return self.sum_of_products(terms, I32 if fits_32_bits(expr) else I64, hint)
 
     def value(self, expr: Expr, type: ScalarType) -> Block:
         if expr.constant is not None:
@@ -92,7 +95,7 @@ class Indices:
         return self.blocks.cast(self.block(expr), type)
 
     def sum_of_products(
-        self, terms: Sequence[tuple[Sequence[Expr], int]], type: ScalarType, hint: str = "index"
+        self, terms: Sequence[tuple[Sequence[Expr], int]], type: ScalarType, hint: str
     ) -> Block:
         """Scalar terms come first, so that they are added once and not in every lane."""
         operands: list[Block] = []
@@ -164,5 +167,7 @@ class Indices:
         return result
 
     def operand(self, expr: Expr, type: ScalarType) -> Block:
-        """The value as `type`, or a plain literal where that comes to the same."""
-        return self.block(expr) if expr.constant is not None and type is I32 else self.value(expr, type)
+        """The value as `type`, or a plain literal, which takes the type of what it meets."""
+        return (
+            self.block(expr) if expr.constant is not None and fits_32_bits(expr) else self.value(expr, type)
+        )

@@ -11,7 +11,7 @@ from tilewright.codegen.blocks import Block, Mask, union
 from tilewright.codegen.indices import NOWHERE, Indices, fits_32_bits, inside
 from tilewright.compiler.analysis.bounds import simplify
 from tilewright.compiler.analysis.sizes import Shape
-from tilewright.compiler.ir.affine import ZERO, Call, Expr, product, total
+from tilewright.compiler.ir.affine import ONE, ZERO, Call, Expr, product, total
 from tilewright.compiler.ir.types import I32, I64, ScalarType
 
 
@@ -120,7 +120,8 @@ class Memory:
         if flat.constant == 0:
             return pointer
         # Quotients may cancel in the sum, or show Triton that it is aligned.
-        if flat.constant is not None or any(isinstance(atom, Call) for atom in flat.atoms()):
+        has_quotients = any(isinstance(atom, Call) for atom in flat.atoms())
+        if flat.constant is not None or (has_quotients and buffer.strides[-1] == ONE):
             offset = self.indices.block(simplify(flat))
         else:
             offset = self._offset(pairs, I32 if fits_32_bits(flat) else I64)

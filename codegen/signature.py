@@ -63,10 +63,12 @@ class Signature:
     def integer(self, unknown: Var) -> Block:
         divisor = unknown.source.divisor if isinstance(unknown.source, Origin) else 1
         name = unknown.name if divisor == 1 else f"{unknown.name}_by{divisor}"
-        if fits_32_bits(unknown.expr):
-            return Block(self._token(unknown, name, I32), (), I32)
+        type = I32 if fits_32_bits(unknown.expr) else I64
+        parameter = self._token(unknown, name, type)
+        if type is I32 or not isinstance(unknown.source, Origin) or unknown.source.dim is not None:
+            return Block(parameter, (), type)
         # Triton's own interpreter, which may run an emitted module, ignores annotations.
-        return self.blocks.define(f"tl.cast({self._token(unknown, name, I64)}, tl.int64)", (), I64, name)
+        return self.blocks.define(f"tl.cast({parameter}, tl.int64)", (), I64, name)
 
     def real(self, value: Value) -> Block:
         name, type = hint_for(value, "scalar"), value.element.widened

@@ -121,7 +121,8 @@ class Sweeps:
     ) -> tuple[str, list[str]]:
         """The arguments of `Code.nested` for a loop that binds `counter`."""
         type = I32 if all(map(fits_32_bits, (lower, upper + step))) else I64
-        bounds = [self.indices.operand(bound, type).text for bound in (lower, upper, step)]
+        end = self.indices.operand(upper, type) if type is I32 else self.indices.value(upper, type)
+        bounds = [self.indices.operand(lower, type).text, end.text, self.indices.operand(step, type).text]
         self.has_looped = True
         token = self.code.variable(counter.name)
         self.indices.bind(counter, Block(token, (), type))
