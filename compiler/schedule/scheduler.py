@@ -18,6 +18,7 @@ from tilewright.compiler.schedule.forming import form_dispatch
 from tilewright.compiler.schedule.graph import Graph, name_of
 from tilewright.compiler.schedule.grouping import Grouping
 from tilewright.compiler.schedule.groups import Group, Setting
+from tilewright.compiler.schedule.loops import move_loops_to_kernels
 from tilewright.compiler.schedule.placement import LAZY, host_blocks, is_scalar_op, place_scalars
 from tilewright.compiler.schedule.schedule import Dispatch
 from tilewright.compiler.schedule.tiles import choose_tiling, is_long, schedule_for
@@ -32,6 +33,7 @@ class Scheduler:
         self._kernel_scalars: set[Op] = set()
 
     def run(self) -> list[Dispatch]:
+        move_loops_to_kernels(self.function.body, self.sizes, self.setting.target.resident_bytes // 4)
         detach_shared_outs(self.function, self.sizes)
         self.refusals += serialize_unbounded(self.function, self.sizes)
         _remove_dead(self.function.body)

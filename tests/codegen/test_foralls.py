@@ -124,3 +124,35 @@ def test_results_of_a_host_loop_alias_nothing(steps, device):
     results = tw.compile(text)(x, steps)
     assert [r.tolist() for r in results] == [(x * 2**steps).tolist()] * 2 + [x.tolist()]
     assert len({tensor.data_ptr() for tensor in (x, *results)}) == 4
+
+
+TILED_WITH_FOR = """
+module attributes {transform.with_named_sequence} {
+  func.func @f(%a: tensor<21x13xf32>, %b: tensor<13x18xf32>, %c: tensor<21x18xf32>) -> tensor<21x18xf32> {
+    %r = linalg.matmul ins(%a, %b : tensor<21x13xf32>, tensor<13x18xf32>) outs(%c : tensor<21x18xf32>)
+        -> tensor<21x18xf32>
+    return %r : tensor<21x18xf32>
+  }
+  transform.named_sequence @__transform_main(%root: !transform.any_op {transform.readonly}) {
+    %op = transform.structured.match ops{["linalg.matmul"]} in %root
+        : (!transform.any_op) -> !transform.any_op
+    %tile, %loops:3 = transform.structured.tile_using_for %op tile_sizes [8, 4, 5] interchange = ORDER
+        : (!transform.any_op) -> (!transform.any_op, !transform.any_op, !transform.any_op, !transform.any_op)
+    transform.yield
+  }
+}
+"""
+
+
+@pytest.mark.parametrize(
+    ("order", "target", "grids"),
+    [("[0, 1, 2]", None, [15]), ("[2, 0, 1]", None, [1]), ("[2, 0, 1]", "tiny", [15, 15, 15])],
+    ids=["tiles outermost", "small steps", "large steps"],
+)
+def test_loops_over_tiles_do_not_launch_once_for_each(order, target, grids, device):
+    text = TILED_WITH_FOR.replace("ORDER", order)
+    a, b, c = (torch.randint(-4, 5, shape).float() for shape in [(21, 13), (13, 18), (21, 18)])
+    assert torch.equal(run(text, a, b, c, target=target, device=device), a @ b + c)
+    launches = tw.compile(text, target=target).explain(a, b, c).launches
+    assert [launch.grid[0] for launch in launches][-len(grids) :] == grids
+    assert len(launches) <= len(grids) + 1

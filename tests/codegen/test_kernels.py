@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import tilewright as tw
 from tests.support.kernels import counting_loads, meta, program_for, run, text_of
@@ -113,3 +114,19 @@ def test_names_and_messages_stay_text():
     with pytest.raises(tw.Error) as failure:
         kernel(torch.ones(2), 0)
     assert failure.value.message.startswith("'\"\n{torch.x} §1§ %s")
+
+
+def test_the_host_only_allocates():
+    seen = []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            seen.append(function)
+            return function(*args, **(kwargs or {}))
+
+    x = torch.randn(3, 5)
+    kernel = tw.compile(text_of(centred, x))
+    with Watch():
+        kernel(x)
+    assert torch.ops.aten.empty.memory_format in seen
+    assert {function.namespace for function in seen} == {"aten"}
