@@ -37,6 +37,10 @@ class Node:
     needs: dict[Op, None] = field(default_factory=dict)  # the ops of the block that must come before
 
     @cached_property
+    def is_product(self) -> bool:
+        return contraction_of(self.op) is not None
+
+    @cached_property
     def contraction(self) -> Contraction | None:
         """Set if the op is large enough on both sides to be a dot."""
         found = contraction_of(self.op)

@@ -82,13 +82,15 @@ class Group:
     @cached_property
     def volume(self) -> int:
         """The elements that pass through it, not counting a contraction's products."""
-        return max(node.results if node.contraction else node.points for node in self.nodes)
+        return max(node.results if node.is_product else node.points for node in self.nodes)
 
     @property
-    def is_online(self) -> bool:
-        """Whether it has a sum with a repair, or the pivot of one."""
+    def is_heavy(self) -> bool:
+        """Whether it has a contraction, a sum with a repair or a pivot: worth more than its volume says."""
         related = (op for node in self.nodes for op in [node.op, *node.op.results[0].users])
-        return any(op in self.setting.repairs for op in related)
+        return any(node.is_product for node in self.nodes) or any(
+            op in self.setting.repairs for op in related
+        )
 
     @cached_property
     def dot(self) -> Node | None:

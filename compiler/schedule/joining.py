@@ -63,11 +63,7 @@ def joined(first: Group, second: Group, shared: Shared | None) -> Group | str:
         gives_up = any(not dim.is_reduced and (dim not in kept or kept[dim].is_reduced) for dim in large.dims)
         is_tiny = group.inner([dim for dim in dims if not dim.is_reduced]) <= setting.target.tile_elements
         is_tiny &= all(dim.is_reduced for dim in dims)
-        if (
-            gives_up
-            and large.volume >= _DOMINANT * small.volume
-            and not (small.dot or small.is_online or is_tiny)
-        ):
+        if gives_up and large.volume >= _DOMINANT * small.volume and not (small.is_heavy or is_tiny):
             return "the larger would lose a parallel dimension to the much smaller"
     return _why_slower(group, first, second) or group
 
