@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.autograd import forward_ad
 
 from tilewright.compiler.diagnostics import ArgumentError
 from tilewright.compiler.ir.core import Value
@@ -27,17 +28,22 @@ def torch_dtype(element: ScalarType) -> torch.dtype:
     return dtype
 
 
-def checked_arguments(function: Function, args: Sequence[Any], runs: bool = True) -> list[Any]:
+def checked_arguments(
+    function: Function, args: Sequence[Any], runs: bool = True, traced: bool = False
+) -> list[Any]:
     """The arguments as kernels take them: signed, with lazy views resolved and scalars rounded.
 
-    Unless the call `runs`, tensors are only described: they may be on any devices, and require grad.
+    Unless the call `runs`, tensors are only described: they may be on any devices. If it is `traced`, they
+    may have no memory, and integers may be symbolic.
     """
     if len(args) != len(function.args):
         expected = f"{len(function.args)} argument{'' if len(function.args) == 1 else 's'}"
         listed = ", ".join(f"{_name(parameter)}: {parameter.type}" for parameter in function.args)
         raise ArgumentError(f"@{function.symbol} takes {expected} ({listed}), not {len(args)}", function.span)
     checked = [
-        _checked_tensor(parameter, arg, runs) if parameter.is_tensor else checked_scalar(parameter, arg)
+        _checked_tensor(parameter, arg, runs, traced)
+        if parameter.is_tensor
+        else checked_scalar(parameter, arg)
         for parameter, arg in zip(function.args, args, strict=True)
     ]
     if runs:
@@ -45,9 +51,11 @@ def checked_arguments(function: Function, args: Sequence[Any], runs: bool = True
     return checked
 
 
-def checked_scalar(parameter: Value, arg: Any) -> int | float | bool:
+def checked_scalar(parameter: Value, arg: Any) -> Any:
     element = parameter.element
     if type(arg) not in (int, float, bool):
+        if isinstance(arg, torch.SymInt | torch.SymFloat | torch.SymBool):
+            return arg
         arg = _python_scalar(arg)
     if element.is_float:
         if type(arg) not in (float, int):
@@ -91,7 +99,7 @@ def default_device() -> torch.device:
     )
 
 
-def _checked_tensor(parameter: Value, arg: Any, runs: bool) -> torch.Tensor:
+def _checked_tensor(parameter: Value, arg: Any, runs: bool, traced: bool) -> torch.Tensor:
     if not isinstance(arg, torch.Tensor):
         raise _mismatch(parameter, f"must be a torch.Tensor, not {type(arg).__name__}")
     if arg.is_nested or arg.layout != torch.strided:
@@ -104,22 +112,24 @@ def _checked_tensor(parameter: Value, arg: Any, runs: bool) -> torch.Tensor:
     if arg.dim() != parameter.rank:
         raise _mismatch(parameter, f"must have rank {parameter.rank}, but its shape is {tuple(arg.shape)}")
     for dimension, (declared, size) in enumerate(zip(parameter.shape, arg.shape, strict=True)):
-        if declared not in (None, size):
+        if declared is not None and declared != size:
             problem = (
                 f"must have size {declared} in dimension {dimension}, but its shape is {tuple(arg.shape)}"
             )
             raise _mismatch(parameter, problem)
     if arg.device.type not in (RUNNABLE if runs else DESCRIBABLE):
         raise _mismatch(parameter, f"is on device {arg.device}, and kernels run on cuda or cpu")
-    if not _has_memory(arg):
+    if traced:
+        return arg
+    if not has_memory(arg):
         raise _mismatch(parameter, "is a wrapper or a traced tensor, with no memory of its own")
-    if runs and arg.requires_grad and torch.is_grad_enabled():
-        help = "call under torch.no_grad(), or pass a .detach() of it"
-        raise _mismatch(parameter, "requires grad, and a kernel has no backward pass", help)
+    if runs and forward_ad.unpack_dual(arg).tangent is not None:  # type: ignore[no-untyped-call]
+        help = "use reverse mode: backward(), or torch.autograd.grad"
+        raise _mismatch(parameter, "has a tangent, and a kernel has no forward-mode derivative", help)
     return arg.resolve_neg() if arg.dtype == dtype else arg.resolve_neg().view(dtype)
 
 
-def _has_memory(tensor: torch.Tensor) -> bool:
+def has_memory(tensor: torch.Tensor) -> bool:
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return False
     try:

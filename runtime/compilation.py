@@ -7,9 +7,13 @@ from functools import cached_property
 
 from tilewright.codegen.program import Program, generate
 from tilewright.compiler.assumptions import Assumptions
+from tilewright.compiler.ir.core import Block, Op
 from tilewright.compiler.ir.ops import Function
+from tilewright.compiler.passes.normalize import normalize
 from tilewright.compiler.pipeline import Lowered, lower
 from tilewright.compiler.schedule.target import Target, target_named
+from tilewright.compiler.syntax.module import Module
+from tilewright.compiler.syntax.printer import print_op
 from tilewright.compiler.transform.interpreter import apply_transforms
 from tilewright.runtime.cache import digest
 from tilewright.runtime.sources import SourceLike, read_module, read_source
@@ -44,6 +48,30 @@ class Compilation:
         self.module = module.clone()
         apply_transforms(self.module, read_module(script) if script else None)
         self.function = self.module.entry(entry)
+        self._source_module = module
+
+    @classmethod
+    def of(cls, function: Function) -> Compilation:
+        """Of a detached function that calls no other. Its errors point into the text it came from."""
+        self, block = cls.__new__(cls), Block()
+        block.insert(function)
+        self.module = self._source_module = Module(Op("builtin.module", regions=[block]))
+        self.original = self.function = function
+        self._texts = [print_op(function)]
+        return self
+
+    @cached_property
+    def is_transformed(self) -> bool:
+        return print_op(self.function) != print_op(self.original)
+
+    @cached_property
+    def normal_form(self) -> Function:
+        """Of the function as written, for any arguments. It is shared: change only a copy."""
+        module = self._source_module
+        function = module.clone().functions[module.functions.index(self.original)]
+        Assumptions.none(function).annotate(function)
+        normalize(function)
+        return function
 
     @cached_property
     def fingerprint(self) -> str:

@@ -2,23 +2,42 @@
 
 from __future__ import annotations
 
+import sys
+import weakref
 from collections.abc import Hashable, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
+from tilewright.compiler.analysis.axes import Axis, axis_through
 from tilewright.compiler.assumptions import Assumptions
+from tilewright.compiler.ir.ops import Function
 from tilewright.compiler.ir.types import I1
 from tilewright.compiler.schedule.target import Target
-from tilewright.runtime.arguments import checked_arguments, checked_scalar, default_device, device_of
+from tilewright.runtime.arguments import (
+    checked_arguments,
+    checked_scalar,
+    default_device,
+    device_of,
+    has_memory,
+)
+from tilewright.runtime.autograd import Gradient
+from tilewright.runtime.cache import digest
 from tilewright.runtime.compare import compare_results
 from tilewright.runtime.compilation import Compilation, known_target
 from tilewright.runtime.launch import Host, target_of
+from tilewright.runtime.operators import operator_of
 from tilewright.runtime.reference import evaluate
 from tilewright.runtime.report import Report, explain
 from tilewright.runtime.variants import Request, Variants
 
 _REMEMBERED_SIGNATURES = 1024
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_KERNELS: weakref.WeakSet[Kernel] = weakref.WeakSet()
+_dispatch_modes = torch._C._len_torch_dispatch_stack
 
 
 def allows_tf32() -> bool:
@@ -29,16 +48,34 @@ def allows_tf32() -> bool:
 
 
 def _signature(args: Sequence[Any]) -> Hashable:
-    """All that argument checks and `Assumptions` look at, read as cheaply as torch allows."""
-    signature: list[Any] = [allows_tf32()]
+    """All that decides how a call goes, read as cheaply as torch allows."""
+    signature: list[Any] = [allows_tf32(), _dispatch_modes()]
     for arg in args:
-        if isinstance(arg, torch.Tensor):
+        if type(arg) in _PLAIN:
             needs_grad = arg.requires_grad and torch.is_grad_enabled()
             layout = arg.shape, arg.stride(), arg.data_ptr() & 15
             signature += type(arg), arg.dtype, arg.device, layout, arg.is_neg(), needs_grad
         else:
             signature += type(arg), arg if isinstance(arg, int) else None
     return tuple(signature)
+
+
+def _is_tracing() -> bool:
+    """A tracer must see one op. A mode that only watches sees what the call really does."""
+    return any(mode.is_infra_mode() for mode in _get_current_dispatch_mode_stack())
+
+
+def _dense(args: Sequence[Any]) -> list[torch.Tensor]:
+    return [a for a in args if isinstance(a, torch.Tensor) and a.layout == torch.strided and not a.is_nested]
+
+
+def _is_sharded(args: Sequence[Any]) -> bool:
+    distributed = sys.modules.get("torch.distributed.tensor")  # slow to import, and loaded if it is in use
+    return distributed is not None and any(isinstance(arg, distributed.DTensor) for arg in args)
+
+
+def kernel_with(key: str) -> Kernel:
+    return next(kernel for kernel in list(_KERNELS) if kernel.key == key)
 
 
 class Kernel:
@@ -57,7 +94,12 @@ class Kernel:
             for position, value in enumerate(self.function.returned)
             if not value.is_tensor
         }
-        self._variants = Variants(compilation, tune)
+        self._tune, self._variants = tune, Variants(compilation, tune)
+        self._gradients: dict[tuple[int, ...], Gradient] = {}
+        self._parts: dict[tuple[int, int], tuple[Axis, Kernel] | None] = {}
+        self.key = digest(compilation.fingerprint, repr(target), repr(tune))
+        """Kernels with one key do the same, in any process."""
+        _KERNELS.add(self)
         self._seen: dict[Hashable, tuple[Host, torch.device]] = {}
 
     def __repr__(self) -> str:
@@ -69,26 +111,80 @@ class Kernel:
         return self
 
     def __call__(self, *args: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling():  # break the graph, or Dynamo would trace the compiler
-            return torch.compiler.disable(self.__call__)(*args)  # type: ignore[no-untyped-call]
+        if torch.compiler.is_dynamo_compiling():
+            from tilewright.runtime.tracing import traced_operator
+
+            return self._returned(self._listed(traced_operator(self.key)(*args)))
+        return self._returned(self.results(args))
+
+    @cached_property
+    def op(self) -> Any:
+        """The kernel as an op in `torch.ops.tilewright`. Its scalar results are tensors of rank 0."""
+        return operator_of(self)
+
+    def gradient(self, *by: int) -> Gradient:
+        """The kernels that autograd runs when the arguments at these positions require grad."""
+        if by not in self._gradients:
+            self._gradients.setdefault(by, Gradient(self, by))
+        return self._gradients[by]
+
+    def along(self, argument: int, dim: int) -> tuple[Axis, Kernel] | None:
+        """How the function splits along a dimension of an argument, if it does, and the kernel for a part."""
+        if (argument, dim) not in self._parts:
+            axis = axis_through(self.compilation.normal_form, argument, dim)
+            self._parts[argument, dim] = (axis, self.derived(axis.part)) if axis else None
+        return self._parts[argument, dim]
+
+    def derived(self, function: Function) -> Kernel:
+        """A kernel for `function`, with the settings of this one."""
+        return Kernel(Compilation.of(function), self.target, self._tune)
+
+    def results(self, args: Sequence[Any]) -> Sequence[Any]:
+        """A call, with its results always in a sequence."""
         values = self._with_checked_scalars(args) if self._scalars else args
         try:
             known = self._seen.get(_signature(values))
-        except RuntimeError:  # a sparse, nested or wrapped tensor, which the checks will name
+        except RuntimeError:  # a sparse, nested or wrapped tensor
             known = None
-        if known is None:
-            return self._returned(self._run(values))
-        host, device = known
-        return self._returned(host(*values, device=device))
+        if known is not None and forward_ad._current_level < 0:
+            host, device = known
+            return host(*values, device=device)
+        if not _is_sharded(values) and (_is_tracing() or not all(map(has_memory, _dense(values)))):
+            checked_arguments(self.function, values, runs=False, traced=True)
+            return self._listed(self.op(*values))
+        results = self.recorded(values)
+        return self._run(values) if results is None else results
+
+    def recorded(self, args: Sequence[Any]) -> Sequence[Any] | None:
+        """The results of a call that is sharded, or that autograd must see. None for any other."""
+        if _is_sharded(args):
+            from tilewright.runtime.sharding import call_sharded
+
+            return call_sharded(self, checked_arguments(self.function, args, runs=False, traced=True))
+        by = [i for i, arg in enumerate(args) if isinstance(arg, torch.Tensor) and arg.requires_grad]
+        if not by or not torch.is_grad_enabled():
+            return None
+        if tuple(by) not in self._gradients:
+            checked_arguments(self.function, args, runs=False, traced=True)
+        return self.gradient(*by).record(args)
+
+    def launch(self, args: Sequence[Any]) -> Sequence[Any]:
+        """A call on real tensors that autograd and tracers have already dealt with."""
+        values = self._with_checked_scalars(args) if self._scalars else args
+        with torch.no_grad():
+            if (known := self._seen.get(_signature(values))) is None:
+                return self._run(values)
+            return known[0](*values, device=known[1])
 
     def reference(self, *args: Any) -> Any:
-        """What the program means: its IR as written, evaluated with torch ops."""
+        """What the program means: its IR as written, evaluated with torch ops that autograd can follow."""
         return self._returned(self._evaluate(args))
 
     def check(self, *args: Any) -> Any:
         """Call the kernel, and raise `tw.Error`, naming the worst element, if `reference` disagrees."""
-        results = self._run(args)
-        compare_results(results, self._evaluate(args), self.function)
+        results = self.results(args)
+        with torch.no_grad():
+            compare_results(results, self._evaluate(args), self.function)
         return self._returned(results)
 
     def explain(self, *args: Any, target: str | None = None) -> Report:
@@ -125,7 +221,9 @@ class Kernel:
         request = self._request(values)
         device, model = request.device, self._variants.model_for_call(request)
         host = self._variants.get(request.assumptions, model).loaded.host_on(device)
-        if len(self._scalars) < len(values):  # else the signature does not name the device
+        tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
+        # Only then does the signature name the device and the layouts.
+        if tensors and all(type(tensor) in _PLAIN for tensor in tensors) and not _dispatch_modes():
             if len(self._seen) >= _REMEMBERED_SIGNATURES:
                 self._seen.clear()
             if all(arg is value for arg, value in zip(args, values, strict=True) if torch.is_tensor(arg)):
@@ -142,9 +240,15 @@ class Kernel:
         values = checked_arguments(self.function, args)
         return evaluate(self.function, values, device_of(values))
 
+    def _listed(self, returned: Any) -> list[Any]:
+        """What the op returns, as a list of results."""
+        results = [returned] if isinstance(returned, torch.Tensor) else list(returned or ())
+        return [result.item() if i in self._scalar_results else result for i, result in enumerate(results)]
+
     def _returned(self, results: Sequence[Any]) -> Any:
         if self._scalar_results:
             results = list(results)
             for position, python_type in self._scalar_results.items():
-                results[position] = python_type(results[position])
+                if not isinstance(results[position], torch.SymInt | torch.SymFloat | torch.SymBool):
+                    results[position] = python_type(results[position])
         return results[0] if len(results) == 1 else tuple(results)

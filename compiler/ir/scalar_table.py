@@ -8,13 +8,16 @@ A row spells its op in three languages, as templates over the operands `{0}`, `{
 
 `{source}` and `{to}` are the dtypes of the first operand and of the result, and `{tiny}` is the operand's
 smallest normal number. An op with two results has two templates. Floats narrower than f32 are held in f32.
+
+The `gradient` column has a template for each operand: its share of `g`, the gradient of the result `y`.
+`compiler/autodiff/formulas.py` turns them into ops. At ties, kinks and NaNs they follow PyTorch.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 
@@ -24,6 +27,7 @@ from tilewright.compiler.ir.scalar_signatures import Signature
 from tilewright.compiler.ir.types import BF16, F8E4M3FN, F8E5M2, F16, F32, F64, I1, ScalarType
 
 Template = str | tuple[str, ...]
+FLAT = "0"
 
 
 class Reads(Enum):
@@ -54,6 +58,7 @@ class ScalarOp:
     reads: Reads = SIGNED
     wraps: bool = False  # the `python` template may leave the range of the result type
     literals: bool = False  # one operand of the Triton templates may be a Python number
+    gradient: Template | None = None  # None if the op has no derivative; FLAT if it is piecewise constant
 
 
 def templates(column: Template) -> tuple[str, ...]:
@@ -105,49 +110,69 @@ def _operator(name: str, signature: Signature, symbol: str, **columns: Any) -> S
     return _everywhere(name, signature, f"{{0}} {symbol} {{1}}", literals=True, **columns)
 
 
-def _function(name: str, triton: str, cost: int, **columns: Any) -> ScalarOp:
+def _function(name: str, triton: str, cost: int, gradient: str, **columns: Any) -> ScalarOp:
     """A function of one float that has its MLIR name in torch, in `triton` and in Python's `math`."""
     torch, device, python = (f"{module}.{name}({{0}})" for module in ("torch", triton, "math"))
-    return ScalarOp(f"math.{name}", sig.FLOAT_UNARY, torch, device, python, cost=cost, **columns)
+    columns |= {"cost": cost, "gradient": gradient}
+    return ScalarOp(f"math.{name}", sig.FLOAT_UNARY, torch, device, python, **columns)
 
 
+def _shared_at_ties(loses: str) -> Template:
+    return tuple(f"where({a} {loses} {b}, 0, where({a} == {b}, g * 0.5, g))" for a, b in _BOTH_ORDERS)
+
+
+def _first_at_ties(wins: str) -> Template:
+    first = f"({{0}} {wins} {{1}}) | ({{1}} != {{1}})"
+    return f"where({first}, g, 0)", f"where({first}, 0, g)"
+
+
+_BOTH_ORDERS = (("{0}", "{1}"), ("{1}", "{0}"))
 _MAXIMUM = "tl.maximum({0}, {1}, propagate_nan=tl.PropagateNan.ALL)"
 _MINIMUM = "tl.minimum({0}, {1}, propagate_nan=tl.PropagateNan.ALL)"
 
 # fmt: off
 _FLOAT_ARITHMETIC = (
-    _operator("arith.addf", sig.FLOAT_BINARY, "+", identity=_zero),
-    _operator("arith.subf", sig.FLOAT_BINARY, "-"),
-    _operator("arith.mulf", sig.FLOAT_BINARY, "*", identity=_one),
-    _operator("arith.divf", sig.FLOAT_BINARY, "/", exact="tl.div_rn({0}, {1})", cost=4),
+    _operator("arith.addf", sig.FLOAT_BINARY, "+", identity=_zero, gradient=("g", "g")),
+    _operator("arith.subf", sig.FLOAT_BINARY, "-", gradient=("g", "-g")),
+    _operator("arith.mulf", sig.FLOAT_BINARY, "*", identity=_one, gradient=("g * {1}", "g * {0}")),
+    _operator("arith.divf", sig.FLOAT_BINARY, "/", exact="tl.div_rn({0}, {1})", cost=4,
+              gradient=("g / {1}", "-g * (y / {1})")),
     ScalarOp("arith.remf", sig.FLOAT_BINARY, "remainder({0}, {1})", "libdevice.fmod({0}, {1})",
-             "math.fmod({0}, {1})", cost=40),
-    ScalarOp("arith.negf", sig.FLOAT_UNARY, "-{0}", "{0} * -1.0", "-{0}"),  # Triton 3.6's -x is 0 - x
+             "math.fmod({0}, {1})", cost=40, gradient=("g", "-g * trunc({0} / {1})")),
+    # Triton 3.6's -x is 0 - x.
+    ScalarOp("arith.negf", sig.FLOAT_UNARY, "-{0}", "{0} * -1.0", "-{0}", gradient="-g"),
     ScalarOp("arith.maximumf", sig.FLOAT_BINARY, "torch.maximum({0}, {1})", _MAXIMUM,
              "{0} if {0} != {0} or ({0}, math.copysign(1, {0})) > ({1}, math.copysign(1, {1})) else {1}",
-             identity=_lowest, literals=True),
+             identity=_lowest, literals=True, gradient=_shared_at_ties("<")),
     ScalarOp("arith.minimumf", sig.FLOAT_BINARY, "torch.minimum({0}, {1})", _MINIMUM,
              "{0} if {0} != {0} or ({0}, math.copysign(1, {0})) < ({1}, math.copysign(1, {1})) else {1}",
-             identity=_highest, literals=True),
+             identity=_highest, literals=True, gradient=_shared_at_ties(">")),
     ScalarOp("arith.maxnumf", sig.FLOAT_BINARY, "torch.fmax({0}, {1})", "tl.maximum({0}, {1})",
-             "{0} if {0} > {1} or {1} != {1} else {1}", identity=_nan, literals=True),
+             "{0} if {0} > {1} or {1} != {1} else {1}", identity=_nan, literals=True,
+             gradient=_first_at_ties(">=")),
     ScalarOp("arith.minnumf", sig.FLOAT_BINARY, "torch.fmin({0}, {1})", "tl.minimum({0}, {1})",
-             "{0} if {0} < {1} or {1} != {1} else {1}", identity=_nan, literals=True),
-    ScalarOp("math.absf", sig.FLOAT_UNARY, "torch.abs({0})", "tl.abs({0})", "abs({0})"),
+             "{0} if {0} < {1} or {1} != {1} else {1}", identity=_nan, literals=True,
+             gradient=_first_at_ties("<=")),
+    ScalarOp("math.absf", sig.FLOAT_UNARY, "torch.abs({0})", "tl.abs({0})", "abs({0})",
+             gradient="g * sign({0})"),
     ScalarOp("math.copysign", sig.FLOAT_BINARY, "torch.copysign({0}, {1})", "libdevice.copysign({0}, {1})",
-             "math.copysign({0}, {1})"),
-    ScalarOp("math.fma", sig.FLOAT_TERNARY, "multiply_add({0}, {1}, {2})", "tl.fma({0}, {1}, {2})"),
+             "math.copysign({0}, {1})", gradient=("g * sign({0}) * sign(y)", FLAT)),
+    ScalarOp("math.fma", sig.FLOAT_TERNARY, "multiply_add({0}, {1}, {2})", "tl.fma({0}, {1}, {2})",
+             gradient=("g * {1}", "g * {0}", "g")),
     ScalarOp("math.clampf", sig.FLOAT_TERNARY, "torch.maximum(torch.minimum({0}, {2}), {1})",
-             "tl.clamp({0}, {1}, {2}, propagate_nan=tl.PropagateNan.ALL)", cost=2),
+             "tl.clamp({0}, {1}, {2}, propagate_nan=tl.PropagateNan.ALL)", cost=2,
+             gradient=("where(({0} >= {1}) & ({0} <= {2}), g, 0)", "where({0} < {1}, g, 0)",
+                       "where({0} > {2}, g, 0)")),
     ScalarOp("math.floor", sig.FLOAT_UNARY, "torch.floor({0})", "tl.floor({0})",
-             "math.copysign(math.floor({0}), {0})"),
+             "math.copysign(math.floor({0}), {0})", gradient=FLAT),
     ScalarOp("math.ceil", sig.FLOAT_UNARY, "torch.ceil({0})", "tl.ceil({0})",
-             "math.copysign(math.ceil({0}), {0})"),
+             "math.copysign(math.ceil({0}), {0})", gradient=FLAT),
     ScalarOp("math.trunc", sig.FLOAT_UNARY, "torch.trunc({0})", "libdevice.trunc({0})",
-             "math.copysign(math.trunc({0}), {0})"),
+             "math.copysign(math.trunc({0}), {0})", gradient=FLAT),
     ScalarOp("math.roundeven", sig.FLOAT_UNARY, "torch.round({0})", "libdevice.nearbyint({0})",
-             "round({0}, 0)"),
-    ScalarOp("math.round", sig.FLOAT_UNARY, "round_half_away({0})", "round_half_away({0})", cost=5),
+             "round({0}, 0)", gradient=FLAT),
+    ScalarOp("math.round", sig.FLOAT_UNARY, "round_half_away({0})", "round_half_away({0})", cost=5,
+             gradient=FLAT),
     _everywhere("math.isnan", sig.FLOAT_TEST, "{0} != {0}"),
     ScalarOp("math.isinf", sig.FLOAT_TEST, "torch.isinf({0})", 'tl.abs({0}) == float("inf")',
              "math.isinf({0})"),
@@ -159,24 +184,44 @@ _FLOAT_ARITHMETIC = (
 )
 
 _ELEMENTARY_FUNCTIONS = (
-    _function("exp", "tl", 2, exact="libdevice.exp({0})"),
-    _function("exp2", "tl", 2, exact="libdevice.exp2({0})"),
-    _function("sqrt", "tl", 2, exact="tl.sqrt_rn({0})"),
-    *(_function(name, "tl", 20) for name in ("log", "log2", "sin", "cos", "erf")),
-    *(_function(name, "libdevice", 20) for name in ("expm1", "log10", "log1p", "sinh", "cosh")),
-    replace(_function("tanh", "libdevice", 12, exact="libdevice.tanh({0})"), triton="fast_tanh({0})"),
-    *(_function(name, "libdevice", 30) for name in ("tan", "asin", "acos", "atan", "erfc")),
-    *(_function(name, "libdevice", 40) for name in ("asinh", "acosh", "atanh")),
+    _function("exp", "tl", 2, "g * y", exact="libdevice.exp({0})"),
+    _function("exp2", "tl", 2, "g * y * LN2", exact="libdevice.exp2({0})"),
+    _function("sqrt", "tl", 2, "g / (2 * y)", exact="tl.sqrt_rn({0})"),
+    _function("log", "tl", 20, "g / {0}"),
+    _function("log2", "tl", 20, "g / ({0} * LN2)"),
+    _function("sin", "tl", 20, "g * cos({0})"),
+    _function("cos", "tl", 20, "-g * sin({0})"),
+    _function("erf", "tl", 20, "g * TWO_OVER_ROOT_PI * exp(-{0} * {0})"),
+    _function("expm1", "libdevice", 20, "g * (y + 1)"),
+    _function("log10", "libdevice", 20, "g / ({0} * LN10)"),
+    _function("log1p", "libdevice", 20, "g / ({0} + 1)"),
+    _function("tanh", "libdevice", 20, "g * (1 - y * y)"),
+    _function("sinh", "libdevice", 20, "g * cosh({0})"),
+    _function("cosh", "libdevice", 20, "g * sinh({0})"),
+    _function("tan", "libdevice", 30, "g * (1 + y * y)"),
+    _function("asin", "libdevice", 30, "g * rsqrt(1 - {0} * {0})"),
+    _function("acos", "libdevice", 30, "-g * rsqrt(1 - {0} * {0})"),
+    _function("atan", "libdevice", 30, "g / (1 + {0} * {0})"),
+    _function("erfc", "libdevice", 30, "-g * TWO_OVER_ROOT_PI * exp(-{0} * {0})"),
+    _function("asinh", "libdevice", 40, "g * rsqrt({0} * {0} + 1)"),
+    _function("acosh", "libdevice", 40, "g * rsqrt({0} * {0} - 1)"),
+    _function("atanh", "libdevice", 40, "g / (1 - {0} * {0})"),
     ScalarOp("math.rsqrt", sig.FLOAT_UNARY, "torch.rsqrt({0})", "tl.rsqrt({0})", "1 / math.sqrt({0})",
-             exact="tl.div_rn(1.0, tl.sqrt_rn({0}))", cost=2),
-    ScalarOp("math.cbrt", sig.FLOAT_UNARY, "cube_root({0})", "cube_root({0})", "math.cbrt({0})", cost=70),
+             exact="tl.div_rn(1.0, tl.sqrt_rn({0}))", cost=2, gradient="g * -0.5 * (y * y * y)"),
+    ScalarOp("math.cbrt", sig.FLOAT_UNARY, "cube_root({0})", "cube_root({0})", "math.cbrt({0})", cost=70,
+             gradient="g / (3 * y * y)"),
     ScalarOp("math.sincos", sig.FLOAT_TO_PAIR, ("torch.sin({0})", "torch.cos({0})"),
-             ("tl.sin({0})", "tl.cos({0})"), ("math.sin({0})", "math.cos({0})"), cost=40),
+             ("tl.sin({0})", "tl.cos({0})"), ("math.sin({0})", "math.cos({0})"), cost=40,
+             gradient="g[0] * y[1] - g[1] * y[0]"),
     ScalarOp("math.atan2", sig.FLOAT_BINARY, "torch.atan2({0}, {1})", "libdevice.atan2({0}, {1})",
-             "math.atan2({0}, {1})", cost=40),
+             "math.atan2({0}, {1})", cost=40,
+             gradient=("g * {1} / ({0} * {0} + {1} * {1})", "-g * {0} / ({0} * {0} + {1} * {1})")),
     ScalarOp("math.powf", sig.FLOAT_BINARY, "torch.pow({0}, {1})", "libdevice.pow({0}, {1})",
-             "math.pow({0}, {1})", cost=60),
-    ScalarOp("math.fpowi", sig.FLOAT_BY_INT, "float_power({0}, {1})", "float_power({0}, {1})", cost=60),
+             "math.pow({0}, {1})", cost=60,
+             gradient=("where({1} == 0, 0, g * ({1} * powf({0}, {1} - 1)))",
+                       "where(({0} == 0) & ({1} >= 0), 0, g * (y * log({0})))")),
+    ScalarOp("math.fpowi", sig.FLOAT_BY_INT, "float_power({0}, {1})", "float_power({0}, {1})", cost=60,
+             gradient=("where({1} == 0, 0, g * (real({1}) * fpowi({0}, {1} - 1)))", FLAT)),
 )
 
 _INTEGER_ARITHMETIC = (
@@ -231,8 +276,8 @@ _INTEGER_ARITHMETIC = (
 )
 
 _CASTS = (
-    ScalarOp("arith.extf", sig.FLOAT_EXTEND, "{0}.to({to})", "{0}.to({to})", "{0}", cost=0),
-    ScalarOp("arith.truncf", sig.FLOAT_TRUNCATE, "convert({0}, {to})", "{0}.to({to})", "{0}"),
+    ScalarOp("arith.extf", sig.FLOAT_EXTEND, "{0}.to({to})", "{0}.to({to})", "{0}", cost=0, gradient="g"),
+    ScalarOp("arith.truncf", sig.FLOAT_TRUNCATE, "convert({0}, {to})", "{0}.to({to})", "{0}", gradient="g"),
     ScalarOp("arith.extsi", sig.INT_EXTEND, "{0}.to({to})", "{0}.to({to})", "{0}"),
     ScalarOp("arith.extui", sig.INT_EXTEND, "unsigned({0}).to({to})", "{0}.to({to})", "{0}", reads=UNSIGNED),
     ScalarOp("arith.trunci", sig.INT_TRUNCATE, "{0}.to({to})", "{0}.to({to})", "{0}"),
@@ -258,6 +303,7 @@ _SELECT = ScalarOp(
     "{1} if {0} else {2}",
     reads=BITS,
     literals=True,
+    gradient=(FLAT, "where({0}, g, 0)", "where({0}, 0, g)"),
 )
 
 _ORDERS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">="}

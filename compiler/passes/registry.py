@@ -5,6 +5,7 @@ Each works alone on any valid function. The first line of its docstring is its h
 
 from __future__ import annotations
 
+from tilewright.compiler.autodiff.derivative import differentiate
 from tilewright.compiler.passes.canonicalize import canonicalize
 from tilewright.compiler.passes.cleanup import cse, remove_dead_ops
 from tilewright.compiler.passes.collapsing import fold_reshapes_by_collapsing
@@ -21,6 +22,7 @@ PASSES: dict[str, Pass] = {
     "canonicalize": canonicalize,
     "convert-elementwise-to-linalg": convert_elementwise_to_linalg,
     "cse": cse,
+    "differentiate": differentiate,
     "fold-reshapes-by-collapsing": fold_reshapes_by_collapsing,
     "fold-reshapes-by-expansion": fold_reshapes_by_expansion,
     "inline": inline_calls,

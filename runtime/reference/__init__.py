@@ -2,7 +2,7 @@
 
 It shares the IR and the table of scalar ops with the compiler, and no logic about indices, tiles or fusion.
 Floats narrower than f32 are held in f32 until a cast or the function's end rounds them, so fusing or tiling
-a program moves no rounding.
+a program moves no rounding. Autograd sees every op, so the results have gradients.
 """
 
 from __future__ import annotations
@@ -47,9 +47,9 @@ def _held(function: Function, value: Value, arg: Argument, device: torch.device)
     if not isinstance(arg, Tensor):
         return torch.tensor(round_to(arg, value.element), dtype=dtype, device=device)
     check_type(value, arg, function)
-    return arg.detach().to(device).to(dtype).resolve_neg()
+    return arg.to(device).to(dtype).resolve_neg()
 
 
 def _returned(value: Value, held: Tensor) -> Argument:
     stored = convert(held, dtype_of(value.element))
-    return writable(stored) if value.is_tensor else stored.item()
+    return writable(stored) if value.is_tensor else stored.detach().item()

@@ -17,6 +17,8 @@ from tilewright.runtime.reference.arithmetic import combine
 from tilewright.runtime.reference.boxes import Box
 
 _SUBTRACTS_A_SUM = {"arith.subf": "arith.addf", "arith.subi": "arith.addi"}
+# A tree of pairs would give tied terms unequal gradients.
+_SHARING_TIES = {"arith.maximumf": torch.amax, "arith.minimumf": torch.amin}
 _MAX_EINSUM_LOOPS = 52
 
 
@@ -37,6 +39,9 @@ class Fold:
 
     def _pairwise(self, terms: Tensor) -> Tensor:
         name = _SUBTRACTS_A_SUM.get(self.step, self.step)
+        reduced = [loop for loop in range(terms.dim()) if loop not in self.kept]
+        if terms.requires_grad and reduced and name in _SHARING_TIES:
+            return _SHARING_TIES[name](terms, reduced, keepdim=True)
         for loop in range(terms.dim()):
             while loop not in self.kept and (half := terms.shape[loop] // 2):
                 low, high, odd = terms.tensor_split([half, 2 * half], loop)

@@ -24,7 +24,7 @@ class _Plan:
     """What is known of an op before its operands are."""
 
     def __init__(self, op: Structured) -> None:
-        self.op = op
+        self.op, self.reads = op, op.all_operands()
         self.accesses = [Access(op, position) for position in range(len(op.operands))]
         self.live = self._live_results()
         self.folds = self._folds()
@@ -64,6 +64,8 @@ class _Nest:
         self.operands = [*operands[:first], *self.results]
         self.writes = [(first + r, plan.accesses[first + r], self.results[r]) for r in plan.live]
         self.loops = range(plan.op.num_loops)
+        read = (frame.values[value] for value in plan.reads)
+        self.is_recorded = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in read)
 
     def in_any_order(self, space: Box, folds: dict[int, Fold]) -> None:
         footprints = [loops for fold in folds.values() for loops in (*fold.footprints, fold.kept)]
@@ -82,18 +84,29 @@ class _Nest:
         """Peel the outermost loop that revisits elements, until what is left touches each only once."""
         if all(access.is_injective(self.frame, result, box) for _, access, result in self.writes):
             for piece in pieces(box, [self.loops]):
-                self._write(piece, self._body(piece, self._read(piece)))
+                args = self._read(piece)
+                self._write(piece, self._first_at_ties(args, self._body(piece, args)))
             return
         loop, *inner = [
             loop
             for loop in self.loops
             if len(box[loop]) > 1 and any(loop not in access.plain_loops for _, access, _ in self.writes)
         ]
-        if not inner and self.plan.may_look_ahead and all(loop not in w[1].loops for w in self.writes):
+        may_skip = self.plan.may_look_ahead and not self.is_recorded  # an idle step still has a gradient
+        if not inner and may_skip and all(loop not in w[1].loops for w in self.writes):
             self._skipping_idle_steps(box, loop)
             return
         for position in box[loop]:
             self.in_order(narrowed(box, loop, range(position, position + 1)))
+
+    def _first_at_ties(self, args: Sequence[Tensor], updates: list[Tensor]) -> list[Tensor]:
+        """The gradient of a running max goes to the first term that reaches it, as in `torch.max`."""
+        op = self.plan.op
+        for i, r in enumerate(self.plan.live if self.is_recorded else ()):
+            step, old = op.yielded[r].defined_by("arith.maximumf", "arith.minimumf"), args[op.num_inputs + r]
+            if step and op.accumulators[r] in step.operands and not op.result_maps[r].is_permutation:
+                updates[i] = torch.where(bits_of(updates[i]) == bits_of(old), old, updates[i])
+        return updates
 
     def _skipping_idle_steps(self, box: Box, loop: int) -> None:
         """Try a run of steps on the accumulators as they are: all are right up to the first that changes one.
@@ -116,7 +129,11 @@ class _Nest:
 
     def _read(self, box: Box) -> list[Tensor]:
         pairs = zip(self.plan.accesses, self.operands, strict=True)
-        return [access.read(self.frame, operand, box) for access, operand in pairs]
+        elements = [access.read(self.frame, operand, box) for access, operand in pairs]
+        if self.is_recorded:  # autograd may keep an accumulator, which is about to be overwritten
+            first = self.plan.op.num_inputs
+            elements[first:] = [element.clone() for element in elements[first:]]
+        return elements
 
     def _body(self, box: Box, args: Sequence[Tensor]) -> list[Tensor]:
         frame = replace(self.frame, loop_index=lambda loop: self.frame.coordinate(loop, len(box), box[loop]))

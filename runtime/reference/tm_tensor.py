@@ -30,10 +30,12 @@ def _scan(frame: Frame, op: Op, operands: Sequence[Tensor]) -> list[Tensor]:
     lines = writable(lines) if op.attrs["inclusive"] else torch.cat([accumulator[None], lines[:-1]])
     if _is_associative(op.body):
         for distance in (2**step for step in range((len(lines) - 1).bit_length())):
-            lines[distance:] = frame.run(op.body, [lines[:-distance], lines[distance:]])[0]
+            lines = torch.cat([lines[:distance], *frame.run(op.body, [lines[:-distance], lines[distance:]])])
     else:
         for i in range(1, len(lines)):
-            lines[i] = frame.run_lanes(op.body, [lines[i - 1], lines[i]], accumulator.shape)[0]
+            lines[i] = frame.run_lanes(op.body, [lines[i - 1].clone(), lines[i].clone()], accumulator.shape)[
+                0
+            ]
     return [lines.movedim(0, dim), lines[-1] if len(lines) > 1 else accumulator]
 
 

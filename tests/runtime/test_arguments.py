@@ -5,7 +5,6 @@ import math
 import numpy as np
 import pytest
 import torch
-from torch._subclasses import FakeTensorMode
 
 import tilewright as tw
 from tests.support.programs import ADD, SCALARS, SCALE
@@ -35,8 +34,6 @@ def warm_add():
         (lambda: GOOD.to_sparse(), "dense"),
         (lambda: GOOD.to_sparse_csr(), "dense"),
         (lambda: torch.nested.nested_tensor([GOOD[0], GOOD[0]]), "dense"),
-        (lambda: FakeTensorMode().from_tensor(GOOD), "no memory"),
-        (lambda: GOOD.clone().requires_grad_(), "requires grad"),
     ],
 )
 def test_wrong_tensors(warm_add, make, message):
@@ -53,17 +50,16 @@ def test_wrong_counts(count):
         tw.compile(SCALE)(*[torch.ones(2), 1.0, 1, 1][:count])
 
 
-def test_vmap_is_refused(warm_add):
-    with pytest.raises(tw.ArgumentError, match="no memory"):
-        torch.vmap(lambda x: warm_add(x, x))(GOOD[None])
+def test_vmap_calls_the_kernel_for_each_entry(warm_add):
+    batch = torch.stack([GOOD, 2 * GOOD])
+    assert torch.vmap(lambda x: warm_add(x, x))(batch).equal(2 * batch)
 
 
-def test_a_parameter_is_accepted_only_without_grad_mode(warm_add):
+def test_a_warm_call_still_notices_grad_mode(warm_add):
     parameter = torch.nn.Parameter(GOOD.clone())
     with torch.no_grad():
         assert warm_add(parameter, GOOD).eq(2).all()
-    with pytest.raises(tw.ArgumentError, match="requires grad"):
-        warm_add(parameter, GOOD)
+    assert warm_add(parameter, GOOD).requires_grad
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

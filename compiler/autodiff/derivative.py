@@ -1,0 +1,188 @@
+"""A function's backward pass, and the forward pass that saves what it needs. Both are ordinary functions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+from tilewright.compiler.analysis.contractions import contraction_of
+from tilewright.compiler.analysis.sizes import Sizes
+from tilewright.compiler.autodiff import control, tensors
+from tilewright.compiler.autodiff.activity import active_values
+from tilewright.compiler.autodiff.formulas import NoDerivative, converted
+from tilewright.compiler.autodiff.generics import NARROW, narrow_type_of, reverse_generic
+from tilewright.compiler.autodiff.masked_rows import guard_masked_rows
+from tilewright.compiler.autodiff.sweep import Rule, Sweep
+from tilewright.compiler.autodiff.symmetries import Homogeneity, homogeneities, stabilisers
+from tilewright.compiler.ir.builder import Builder
+from tilewright.compiler.ir.core import Op, Value
+from tilewright.compiler.ir.ops import Function, Loop, Structured
+from tilewright.compiler.ir.types import BF16, F16, F32
+from tilewright.compiler.online.narrowing import narrow_contractions, returns_to
+from tilewright.compiler.passes.canonicalize import canonicalize
+from tilewright.compiler.passes.normalize import fuse, normalize, simplify_generics
+from tilewright.compiler.syntax.module import callees_of
+
+_RULES: dict[str, Rule] = {**tensors.RULES, **control.RULES, "linalg.generic": reverse_generic}
+_GROWTH = 4  # a contraction whose result is this many times its inputs is cheaper to repeat than to keep
+
+
+def is_differentiable(value: Value) -> bool:
+    return value.is_tensor and value.element.is_float
+
+
+class Derivative:
+    """Of `function`, which is in normal form and is left as it is, by the arguments at the positions `by`."""
+
+    def __init__(self, function: Function, by: Sequence[int]) -> None:
+        self._function, self._by = function.clone(), list(by)
+        if narrow_contractions(self._function.body, Sizes(self._function)):
+            simplify_generics(self._function)
+            fuse(self._function)
+        active = active_values(self._function.args[position] for position in by)
+        self.varying = [
+            i for i, v in enumerate(self._function.returned) if v in active and v.element.is_float
+        ]
+        """The results that have a gradient."""
+
+    @cached_property
+    def _saved(self) -> list[Value]:
+        """Those of the values that are costly to repeat which the backward pass reads."""
+        costly = _costly_values(self._function)
+        try:
+            backward = self._backward(self.varying, costly)
+        except NoDerivative:  # an error only once a gradient reaches it
+            return []
+        first = len(self._function.args)
+        return [value for value, arg in zip(costly, backward.args[first:], strict=False) if arg.uses]
+
+    def forward(self) -> tuple[Function, list[int]]:
+        """The function with any further results that `backward` needs, and which of its results to save."""
+        returned = list(self._function.returned)
+        returned += [value for value in self._saved if value not in returned]
+        twins: dict[Value, Value] = {}
+        function = self._function.clone(twins)
+        _finish(function, "forward", [twins[value] for value in returned])
+        return function, [returned.index(value) for value in self._saved]
+
+    def backward(self, seeded: Sequence[int], saves: bool = True) -> Function:
+        """From the arguments, the saved results and the gradients of the results `seeded`, to those of `by`.
+
+        Unless it `saves`, it takes no saved results and repeats what it needs of the forward pass.
+        """
+        return self._backward(seeded, self._saved if saves else [])
+
+    def _backward(self, seeded: Sequence[int], saved: Sequence[Value]) -> Function:
+        twins: dict[Value, Value] = {}
+        function = self._function.clone(twins)
+        kept = {twins[value]: function.body.add_arg(value.type) for value in saved}
+        results = [function.returned[position] for position in seeded]
+        seeds = [function.body.add_arg(result.type) for result in results]
+        for position, seed in zip(seeded, seeds, strict=True):
+            seed.name = f"grad{position}"
+        _finish(function, "backward", function.returned)
+        by = [function.args[position] for position in self._by]
+        sweep, ops = _start(function, by)
+        for result, seed in zip(results, seeds, strict=True):
+            sweep.send(result, sweep.convert(seed, seed.element.widened))
+        sweep.run(ops)
+        gradients = [sweep.convert(sweep.take(arg), arg.element) for arg in by]
+        function.body.terminator.set_operands(gradients)
+        function.attrs["result_types"] = tuple(gradient.type for gradient in gradients)
+        for value, arg in kept.items():
+            arg.name = value.name if value.name and not value.name.isdigit() else "saved"
+            value.replace_uses(arg)
+        canonicalize(function)
+        return function
+
+
+def _finish(function: Function, suffix: str, results: Sequence[Value]) -> None:
+    function.body.terminator.set_operands(results)
+    function.attrs |= {
+        "sym_name": f"{function.symbol}_{suffix}",
+        "result_types": tuple(result.type for result in results),
+        "arg_attrs": tuple({} for _ in function.args),
+    }
+
+
+def _start(function: Function, by: Collection[Value]) -> tuple[Sweep, list[Op]]:
+    """A sweep at the end of `function`, and the ops to run backwards."""
+    sizes, constant = Sizes(function), stabilisers(function)
+    for op in [op for op in function.walk() if op.name == "cf.assert"]:  # the forward pass has made them
+        op.erase()
+    related: dict[Op, list[Homogeneity]] = {}
+    homogeneous = list(homogeneities(function.body))
+    guarded = guard_masked_rows(function.body, constant)
+    for found in homogeneous:
+        assert found.result.op is not None
+        read = found.statistic if found.statistic in found.reader.inputs else guarded[found.statistic]
+        for op in {found.reader, found.result.op}:
+            related.setdefault(op, []).append(replace(found, statistic=read))
+        _narrow_weights(found)
+    for op in function.walk():
+        if type := narrow_type_of(op):
+            op.tags[NARROW] = type
+    builder, active = Builder.before(function.body.terminator), active_values(by, constant)
+    return Sweep(builder, sizes, active, _RULES, related), list(function.body)[:-1]
+
+
+def _narrow_weights(found: Homogeneity) -> None:
+    """Attention's weights take the 16-bit type of its values, as they do in the forward kernel."""
+    if contraction := contraction_of(found.contraction):
+        product = found.contraction.yielded[0].op
+        for weight, other in ((contraction.left, contraction.right), (contraction.right, contraction.left)):
+            widening = other.defined_by("arith.extf")
+            type = widening.operands[0].element if widening else F32
+            is_narrow = type in (F16, BF16) and returns_to(found.contraction.result, type)
+            if product and is_narrow and weight.type is F32 and not weight.defined_by("arith.extf"):
+                for op, position in list(weight.uses):
+                    builder = Builder.before(op)
+                    op.set_operand(position, converted(builder, converted(builder, weight, type), F32))
+
+
+def _costly_values(function: Function) -> list[Value]:
+    """The results of reductions and loops. Elementwise work is repeated, and so are attention's scores."""
+    found = list(homogeneities(function.body))
+    scores = {op for each in found for op in _nearest_contractions(each.statistic)}
+    costly = [
+        result
+        for op in function.body
+        if isinstance(op, Loop) or (isinstance(op, Structured) and op.reduction_loops and not _grows(op))
+        for result in op.results
+        if result.is_tensor and op not in scores
+    ]
+    return list(dict.fromkeys([*costly, *(each.result for each in found)]))
+
+
+def _nearest_contractions(statistic: Value) -> list[Op]:
+    """The contractions that the terms of a sum come from, through elementwise ops."""
+    assert isinstance(statistic.op, Structured)
+    reached, rank = {statistic.op: None}, statistic.op.num_loops
+    pending, found = [statistic.op], list[Op]()
+    while pending:
+        for op in (tensor.op for tensor in pending.pop().inputs if tensor.rank == rank):
+            if isinstance(op, Structured) and op not in reached:
+                reached[op] = None
+                (pending if op.is_elementwise else found).append(op)
+    return found
+
+
+def _grows(op: Structured) -> bool:
+    if any(None in operand.shape for operand in op.operands):
+        return False
+    read, written = (sum(math.prod(filter(None, v.shape)) for v in side) for side in (op.inputs, op.results))
+    return written > _GROWTH * read
+
+
+def differentiate(function: Function) -> None:
+    """Replace a function by its backward pass: from its arguments and its results' gradients, to theirs."""
+    if function.parent and function.symbol in callees_of(function.parent):  # its callers will inline it
+        return
+    normalize(function)
+    by = [arg.position for arg in function.args if is_differentiable(arg)]
+    seeded = [position for position, result in enumerate(function.returned) if is_differentiable(result)]
+    backward = Derivative(function, by).backward(seeded, saves=False)
+    function.attrs, function.regions = backward.attrs, backward.regions
+    function.body.parent = function

@@ -1,0 +1,176 @@
+"""From the gradient of a generic's result to that of the term which each iteration adds to it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from tilewright.compiler.analysis.reductions import combiner_of
+from tilewright.compiler.analysis.selections import selection_of
+from tilewright.compiler.autodiff.bodies import Point, Seed
+from tilewright.compiler.autodiff.formulas import Number, no_derivative, where
+from tilewright.compiler.autodiff.sweep import Sweep
+from tilewright.compiler.ir.affine import AffineMap, linearize
+from tilewright.compiler.ir.core import Value
+from tilewright.compiler.ir.ops import Structured
+from tilewright.compiler.ir.types import INDEX
+
+_NO_POSITION = 2**62
+
+
+def seed_of(sweep: Sweep, op: Structured, result: int, gradient: Value) -> Seed:
+    """Also sends the result's init its share."""
+    written, yielded, combiner = op.result_maps[result], op.yielded[result], combiner_of(op, result)
+    if written.is_permutation and not any(accumulator.uses for accumulator in op.accumulators):
+        return yielded, lambda point: point.at(gradient, written)
+    if written.is_permutation:
+        return _running_sum(sweep, op, result, gradient)
+    if combiner and combiner.name == "arith.addf":
+        sweep.send(op.inits[result], gradient)
+        return combiner.term, _signed(lambda point: point.at(gradient, written), combiner.negated)
+    if written.is_projected_permutation:
+        if (selection := selection_of(op)) and selection.best == result:
+            return _Reduction(sweep, op, result, selection.term, gradient).winner(selection.last_wins)
+        if combiner:
+            reduction = _Reduction(sweep, op, result, combiner.term, gradient)
+            if combiner.name == "arith.mulf":
+                return reduction.product()
+            is_pooling = any(len(index.dims()) > 1 for map in op.input_maps for index in map.results)
+            return reduction.winner(last_wins=False) if is_pooling else reduction.extremum()
+    raise no_derivative(op, "a reduction that is not a sum, a product, a max or a min")
+
+
+def _signed(seed: Callable[[Point], Number], negated: bool) -> Callable[[Point], Number]:
+    return (lambda point: -seed(point)) if negated else seed
+
+
+class _Reduction:
+    def __init__(self, sweep: Sweep, op: Structured, result: int, term: Value, gradient: Value) -> None:
+        self.sweep, self.op, self.term, self.gradient = sweep, op, term, gradient
+        self.result, self.init, self.map = op.results[result], op.inits[result], op.result_maps[result]
+        self.kept = [loop for loop in self.map.positions if loop is not None]
+
+    def _term(self, point: Point) -> Number:
+        return point.number(point.value(self.term))
+
+    def _each_row(self, formula: Callable[..., Number], *tensors: Value) -> Value:
+        builder = self.sweep.builder
+        return builder.elementwise(
+            tensors,
+            self.sweep.empty_like(self.gradient),
+            lambda inner, args: [formula(*(Number(inner, arg) for arg in args[:-1])).value],
+        )
+
+    def _count(self, holds: Callable[[Point], Number]) -> Value:
+        point = Point(self.sweep, self.op)
+        return point.total(where(holds(point), self._term(point).like(1), 0), self.kept)
+
+    def extremum(self) -> Seed:
+        """As `torch.amax`: ties share the gradient equally, and a NaN result gives every term a NaN."""
+
+        def ties(point: Point) -> Number:
+            return self._term(point) == point.at(self.result, self.map)  # type: ignore[no-any-return]
+
+        def share(tied: Number, gradient: Number, count: Number, best: Number) -> Number:
+            return where(tied, gradient / count, where(best != best, math.nan, best.like(0)))
+
+        count, rows = self._count(ties), (self.result, self.init)
+        if self.sweep.wants(self.init):
+            count = self._each_row(lambda n, best, init: where(init == best, n + 1, n), count, *rows)
+            to_init = self._each_row(
+                lambda g, n, best, init: share(init == best, g, n, best), self.gradient, count, *rows
+            )
+            self.sweep.send(self.init, to_init)
+        return self.term, lambda point: share(
+            ties(point), *(point.at(tensor, self.map) for tensor in (self.gradient, count, self.result))
+        )
+
+    def winner(self, last_wins: bool) -> Seed:
+        """As `torch.max` with a dimension, and as max pooling: one term has it all."""
+        loops, extents = self.op.reduction_loops, self.sweep.sizes.extents(self.op)
+        sizes = self.sweep.indices(extents[loop] for loop in loops)
+
+        def rank(point: Point) -> Number:
+            sign, indices = -1 if last_wins else 1, map(point.index, loops)
+            position = point.builder.compute(
+                lambda *xs: linearize(xs[: len(loops)], xs[len(loops) :]) * sign, *indices, *sizes
+            )
+            return point.number(point.builder.value(position))
+
+        point = Point(self.sweep, self.op)
+        term, best = self._term(point), point.at(self.result, self.map)
+        candidate = where((term == best) | ((term != term) & (best != best)), rank(point), _NO_POSITION)
+        start = self.sweep.filled(_NO_POSITION, self.sweep.shape(self.result), INDEX)
+        (first,) = point.finish([candidate], [start], self.kept, "arith.minsi")
+        if self.sweep.wants(self.init):
+            to_init = self._each_row(lambda g, at: where(at == _NO_POSITION, g, 0), self.gradient, first)
+            self.sweep.send(self.init, to_init)
+        return self.term, lambda point: where(
+            rank(point) == point.at(first, self.map), point.at(self.gradient, self.map), 0
+        )
+
+    def product(self) -> Seed:
+        """The product of the other terms, which a division cannot give where the term is zero."""
+        zeros = self._count(lambda point: self._term(point) == 0)
+        point = Point(self.sweep, self.op)
+        term, ones = (
+            self._term(point),
+            self.sweep.filled(1, self.sweep.shape(self.result), self.gradient.element),
+        )
+        (nonzero,) = point.finish([where(term == 0, 1, term)], [ones], self.kept, "arith.mulf")
+        if self.sweep.wants(self.init):
+            to_init = self._each_row(lambda g, n, p: where(n == 0, g * p, 0), self.gradient, zeros, nonzero)
+            self.sweep.send(self.init, to_init)
+        at_zero = self._each_row(lambda n, p, init: where(n == 1, p * init, 0), zeros, nonzero, self.init)
+
+        def seed(point: Point) -> Number:
+            term = self._term(point)
+            gradient, whole, rest = (point.at(t, self.map) for t in (self.gradient, self.result, at_zero))
+            return gradient * where(term == 0, rest, whole / where(term == 0, 1, term))
+
+        return self.term, seed
+
+
+def _running_sum(sweep: Sweep, op: Structured, steps: int, gradient: Value) -> Seed:
+    """A term is in every later partial sum, so its gradient is a running sum from the other end."""
+    written, yielded = op.result_maps[steps], op.yielded[steps]
+    for total, accumulator in enumerate(op.accumulators):
+        combiner, kept = combiner_of(op, total), op.result_maps[total]
+        is_row = len(op.reduction_loops) == 1 and len(kept.results) == op.num_loops - 1
+        is_sum = combiner and combiner.name == "arith.addf" and kept.is_projected_permutation
+        if combiner and is_sum and is_row and yielded in (op.yielded[total], accumulator):
+            break
+    else:
+        raise no_derivative(op, "a scan that is not a running sum")
+    axis, builder = written.positions.index(op.reduction_loops[0]), sweep.builder
+    if sweep.wants(op.inits[total]):
+        point = Point(sweep, op)
+        rows = [loop for loop in kept.positions if loop is not None]
+        sweep.send(op.inits[total], point.total(point.at(gradient, written), rows))
+    shape, element = sweep.shape(gradient), gradient.element
+    last = builder.compute(lambda length: length - 1, shape[axis])
+
+    def flipped(tensor: Value) -> Value:
+        offsets = [last if d == axis else 0 for d in range(len(shape))]
+        return builder.extract_slice(
+            tensor, offsets, shape, [-1 if d == axis else 1 for d in range(len(shape))]
+        )
+
+    def step(point: Point) -> Number:
+        return point.at(later, written)
+
+    whole = AffineMap.identity(len(shape))
+    row = AffineMap.of_dims(len(shape), (d for d in range(len(shape)) if d != axis))
+    later = flipped(
+        builder.generic(
+            [flipped(gradient)],
+            [sweep.filled(0, shape[:axis] + shape[axis + 1 :], element), builder.empty(shape, element)],
+            [whole, row, whole],
+            [op.iterators[loop] for loop in written.positions if loop is not None],
+            lambda inner, args: [
+                added := inner.scalar("arith.addf", args[1], args[0]),
+                args[1] if yielded is accumulator else added,
+            ],
+        ).results[1]
+    )
+    return combiner.term, _signed(step, combiner.negated)

@@ -1,0 +1,188 @@
+"""How a program responds when a row statistic is shifted or scaled. Two savings follow from that.
+
+Nothing after a softmax changes when its max does, so no gradient need pass through the max. And attention's
+output is inversely proportional to the row's sum, so the sum's gradient is `-rowsum(dO * O) / sum`, by
+Euler's theorem on homogeneous functions, which needs no pass over the scores.
+"""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from tilewright.compiler.analysis.reductions import single_combiner
+from tilewright.compiler.ir.core import Block, Op, Value
+from tilewright.compiler.ir.ops import Function, Structured, constant_of, counted_loops
+
+_EXTREMA = ("arith.maximumf", "arith.maxnumf", "arith.minimumf", "arith.minnumf")
+_REACH = 64  # ops that are followed from one statistic
+
+
+@dataclass(frozen=True)
+class Response:
+    """With one `t` for each row, a value gains `degree * t`, or if it `scales` a factor `exp(degree * t)`."""
+
+    scales: bool
+    degree: int
+    row: tuple[int, ...]  # the dimensions of a tensor, or the loops of a body, that pick `t`
+
+
+@dataclass(frozen=True)
+class Homogeneity:
+    """`reader` uses `statistic` only on the way to `result`, which is proportional to a power of it."""
+
+    statistic: Value
+    reader: Structured
+    contraction: Structured
+    result: Value
+    response: Response
+
+
+class _Irregular(Exception):
+    """A value changes in some other way."""
+
+
+def stabilisers(function: Function) -> dict[Value, None]:
+    """The maxima, and what is made of a maximum alone, whose value does not matter in exact arithmetic."""
+    candidates: dict[Value, None] = {}
+    for op in function.walk():
+        if isinstance(op, Structured) and len(op.results) == 1:
+            combiner = single_combiner(op)
+            adjusts = op.is_elementwise and op.inputs and all(value in candidates for value in op.inputs)
+            if adjusts or (combiner and combiner.name in _EXTREMA):
+                candidates[op.result] = None
+    return dict.fromkeys(filter(_cancels, candidates))
+
+
+def _cancels(statistic: Value) -> bool:
+    responses = {statistic: Response(False, 1, tuple(range(statistic.rank)))}
+    pending: list[tuple[int, Op]] = []
+    seen: set[Op] = set()
+
+    def follow(value: Value) -> None:
+        for user in value.users:
+            op = user.ancestor_in(statistic.block)
+            if op and user.name != "tensor.dim" and op not in seen:
+                seen.add(op)
+                heapq.heappush(pending, (op.order(), op))
+
+    follow(statistic)
+    try:
+        while pending and len(seen) < _REACH:
+            op = heapq.heappop(pending)[1]
+            for result, response in zip(op.results, _through(op, responses), strict=True):
+                if response:
+                    responses[result] = response
+                    follow(result)
+    except _Irregular:
+        return False
+    return not pending
+
+
+def homogeneities(block: Block) -> Iterator[Homogeneity]:
+    """For each sum that divides what a contraction then reduces."""
+    for op in block:
+        if (combiner := single_combiner(op)) and combiner.name == "arith.addf":
+            for reader in op.result.users:
+                if isinstance(reader, Structured) and (found := _homogeneity(op.result, reader)):
+                    yield found
+
+
+def _homogeneity(statistic: Value, reader: Structured) -> Homogeneity | None:
+    value, response = statistic, Response(True, 1, tuple(range(statistic.rank)))
+    op: Op = reader
+    contraction, found = None, None
+    for _ in range(_REACH):
+        if not isinstance(op, Structured) or len(op.results) != 1 or op.block is not statistic.block:
+            break
+        if contraction and (len(op.inputs) > 1 or op.reduction_loops or not _only_casts(op)):
+            break
+        try:
+            (next_response,) = _through(op, {value: response})
+        except _Irregular:
+            break
+        # With a positive power the sum may be zero where the result is finite.
+        if not next_response or not next_response.scales or next_response.degree >= 0:
+            break
+        if op.result.element.bits < 16:  # too coarse to stand in for the terms
+            break
+        value, response = op.result, next_response
+        if contraction := contraction or (op if op.reduction_loops and len(op.inputs) > 1 else None):
+            found = Homogeneity(statistic, reader, contraction, value, response)
+        if len(value.users) != 1:
+            break
+        (op,) = value.users
+    return found
+
+
+def _only_casts(op: Structured) -> bool:
+    return all(inner.name in ("arith.extf", "arith.truncf", "linalg.yield") for inner in op.body)
+
+
+def _through(op: Op, responses: Mapping[Value, Response]) -> list[Response | None]:
+    """The responses of `op`'s results; None for one that stays as it is."""
+    if not isinstance(op, Structured) or any(init in responses for init in op.inits):
+        raise _Irregular
+    known: dict[Value, Response] = {}
+    for tensor, map, arg in zip(op.inputs, op.input_maps, op.body.args, strict=False):
+        if tensor in responses:
+            known[arg] = _moved(responses[tensor], dict(enumerate(map.positions)))
+    combiner = single_combiner(op)
+    for inner in list(op.body)[:-1]:
+        if inner.name == "tensor.extract" and inner.operands[0] in responses:
+            known[inner.result] = _moved(responses[inner.operands[0]], dict(enumerate(counted_loops(inner))))
+        elif inner.regions and any(v in known or v in responses for v in inner.all_operands()):
+            raise _Irregular
+        elif combiner and inner is op.yielded[0].op:
+            if term := known.get(combiner.term):
+                if combiner.name != "arith.addf" or not term.scales or not _is_zero(op.inits[0]):
+                    raise _Irregular
+                known[inner.result] = term
+        elif any(v in known for v in inner.operands) and (response := _of_scalar(inner, known)).degree:
+            known[inner.result] = response
+    if not (op.is_elementwise or combiner) and any(value in known for value in op.yielded):
+        raise _Irregular
+    return [
+        _moved(known[value], {loop: d for d, loop in enumerate(map.positions)}) if value in known else None
+        for value, map in zip(op.yielded, op.result_maps, strict=True)
+    ]
+
+
+def _is_zero(tensor: Value) -> bool:
+    fill = tensor.defined_by("linalg.fill")
+    return fill is not None and constant_of(fill.operands[0]) == 0
+
+
+def _moved(response: Response, images: Mapping[int | None, int | None]) -> Response:
+    row = tuple(image for position in response.row if (image := images.get(position)) is not None)
+    if len(row) != len(response.row):
+        raise _Irregular
+    return replace(response, row=row)
+
+
+def _of_scalar(op: Op, known: Mapping[Value, Response]) -> Response:
+    first, *others = (known[value] for value in op.operands if value in known)
+    if any((other.scales, other.row) != (first.scales, first.row) for other in others):
+        raise _Irregular
+    degrees = [known[value].degree if value in known else 0 for value in op.operands]
+    match op.name, first.scales:
+        case ("arith.extf" | "arith.truncf", _) | ("arith.negf", True):
+            return first
+        case "arith.negf", False:
+            return replace(first, degree=-first.degree)
+        case ("math.exp", False) | ("math.log", True):
+            return replace(first, scales=not first.scales)
+        case ("arith.addf", False) | ("arith.mulf", True):
+            return replace(first, degree=degrees[0] + degrees[1])
+        case ("arith.subf", False) | ("arith.divf", True):
+            return replace(first, degree=degrees[0] - degrees[1])
+        case "arith.addf" | "arith.subf", True if degrees[0] == degrees[1]:
+            return first
+        case "arith.select", _:
+            fixed_point = 0 if first.scales else -math.inf
+            arms = zip(op.operands[1:], degrees[1:], strict=True)
+            if all(degree == first.degree or constant_of(arm) == fixed_point for arm, degree in arms):
+                return first
+    raise _Irregular

@@ -1,0 +1,94 @@
+"""Records a kernel's call for autograd. The forward and backward passes are kernels themselves."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from tilewright.compiler.autodiff.derivative import Derivative
+from tilewright.compiler.diagnostics import ArgumentError
+
+if TYPE_CHECKING:
+    from tilewright.runtime.kernel import Kernel
+
+
+class Gradient:
+    """Of `kernel`, by the arguments at the positions `by`."""
+
+    def __init__(self, kernel: Kernel, by: Sequence[int]) -> None:
+        self._kernel, self.by = kernel, by
+        self._derivative = Derivative(kernel.compilation.normal_form, by)
+        self.varying = self._derivative.varying
+        self._backwards: dict[tuple[tuple[int, ...], bool], Kernel] = {}
+        for position in self.varying:
+            if not kernel.function.returned[position].is_tensor:
+                raise ArgumentError(
+                    f"result {position + 1} depends on a tensor that requires grad, but is a Python float",
+                    kernel.function.body.terminator.span,
+                    "return a tensor of rank 0, or call under torch.no_grad()",
+                )
+
+    @cached_property
+    def _saving(self) -> tuple[Kernel, list[int]]:
+        if self._kernel.compilation.is_transformed:  # the script's schedule is the one to run
+            return self._kernel, []
+        function, saved = self._derivative.forward()
+        adds_results = len(function.returned) > len(self._kernel.function.returned)
+        return self._kernel.derived(function) if adds_results else self._kernel, saved
+
+    @property
+    def forward(self) -> Kernel:
+        """Returns the kernel's results, and then any others that are saved."""
+        return self._saving[0]
+
+    @property
+    def saved(self) -> list[int]:
+        """The results of `forward` that `backward` takes."""
+        return self._saving[1]
+
+    def backward(self, seeded: Sequence[int] | None = None, saves: bool = True) -> Kernel:
+        """Takes the arguments, what was saved, and the gradients of the results `seeded` (by default all)."""
+        key = tuple(self.varying if seeded is None else seeded), saves and bool(self.saved)
+        if key not in self._backwards:
+            self._backwards.setdefault(key, self._kernel.derived(self._derivative.backward(*key)))
+        return self._backwards[key]
+
+    def record(self, args: Sequence[Any]) -> Sequence[Any]:
+        results: Sequence[Any] = _Call.apply(self, *args)
+        return results[: len(self._kernel.function.returned)]
+
+
+class _Call(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gradient: Gradient, *args: Any) -> tuple[Any, ...]:
+        # Autograd would forbid writing to a result that is a view, though nothing else holds its memory.
+        results = [
+            r.detach() if torch.is_tensor(r) and r._base is not None else r
+            for r in gradient.forward.results(args)
+        ]
+        ctx.gradient = gradient
+        ctx.scalars = [None if torch.is_tensor(arg) else arg for arg in args]
+        ctx.save_for_backward(*filter(torch.is_tensor, args), *(results[i] for i in gradient.saved))
+        ctx.mark_non_differentiable(
+            *(r for i, r in enumerate(results) if torch.is_tensor(r) and i not in gradient.varying)
+        )
+        ctx.set_materialize_grads(False)
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *given: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        gradient, tensors = ctx.gradient, iter(ctx.saved_tensors)
+        args = [next(tensors) if scalar is None else scalar for scalar in ctx.scalars]
+        seeded = [position for position in gradient.varying if given[position] is not None]
+        # For a second derivative, all that the backward pass reads must have a history.
+        saves = not torch.is_grad_enabled()
+        inputs = [*args, *(tensors if saves else ()), *(given[position] for position in seeded)]
+        found = (
+            dict(zip(gradient.by, gradient.backward(seeded, saves).results(inputs), strict=True))
+            if seeded
+            else {}
+        )
+        return None, *map(found.get, range(len(args)))

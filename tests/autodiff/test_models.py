@@ -1,0 +1,83 @@
+"""The programs that training is made of: right gradients, from few kernels and little memory."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import tilewright as tw
+from tests.autodiff import programs
+
+
+def leaves(*shapes, device):
+    torch.manual_seed(0)
+    return [torch.randn(shape, dtype=torch.float64, device=device, requires_grad=True) for shape in shapes]
+
+
+MODELS = {
+    "softmax": (programs.softmax(), [(3, 5)]),
+    "layernorm": (programs.layernorm(), [(4, 5), (5,), (5,)]),
+    "cross_entropy": (programs.cross_entropy(), [(3, 5)]),
+    "attention": (programs.attention(), [(2, 4, 3)] * 3),
+}
+
+
+def model(name, device):
+    text, shapes = MODELS[name]
+    labels = [torch.tensor([4, 0, 4], device=device)] if name == "cross_entropy" else []
+    return tw.compile(text), [*leaves(*shapes, device=device), *labels]
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_gradcheck(name, device):
+    assert torch.autograd.gradcheck(*model(name, device))
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_second_derivatives(name, device):
+    assert torch.autograd.gradgradcheck(*model(name, device), fast_mode=True)
+
+
+def backward_report(kernel, *args):
+    gradient = kernel.gradient(*range(len(args)))
+    results = [torch.empty(r.shape, device="meta") for r in gradient.forward.function.returned]
+    saved = [results[i] for i in gradient.saved]
+    return saved, gradient.backward().explain(*args, *saved, results[0], target="sm_90")
+
+
+def test_the_backward_pass_of_softmax_is_one_kernel_with_one_reduction():
+    kernel = tw.compile(programs.softmax("f32", 4096, 1024))
+    _, report = backward_report(kernel, torch.empty(4096, 1024, device="meta"))
+    assert (len(report.launches), report.scratch_bytes) == (1, 0)
+    generics = [op for op in kernel.gradient(0).backward().function.walk() if op.name == "linalg.generic"]
+    assert sum(bool(op.reduction_loops) for op in generics) == 1
+
+
+def test_attention_trains_in_memory_linear_in_the_length():
+    length, width = 4096, 32
+    q = torch.empty(2, length, width, device="meta")
+    saved, report = backward_report(tw.compile(programs.attention("f32", length, width)), q, q, q)
+    assert [tensor.shape for tensor in saved] == [(2, length), (2, length), q.shape]
+    assert report.scratch_bytes <= 16 * q.nbytes < 2 * length * length * 4
+
+
+def test_a_masked_row_has_zero_gradients_as_in_torch(device):
+    q, k, v = leaves(*[(2, 4, 3)] * 3, device=device)
+    bias = torch.zeros(4, 4, dtype=torch.float64, device=device)
+    bias[1], bias[2, :2] = -torch.inf, -torch.inf
+    ours = tw.compile(programs.attention(masked=True))(q, k, v, bias)
+    theirs = F.scaled_dot_product_attention(q, k, v, bias, scale=1.0)
+    seed = torch.randn_like(ours)
+    torch.testing.assert_close(*(torch.autograd.grad(o, (q, k, v), seed) for o in (ours, theirs)))
+
+
+def test_a_max_that_matters_keeps_its_gradient(device):
+    p = programs.Program(i=3, j=5).arg("x", "ij").exponentials("x")
+    assert torch.autograd.gradcheck(
+        tw.compile(p.returning("s")), leaves((3, 5), device=device), fast_mode=True
+    )
+
+
+def test_a_max_cancels_only_along_its_own_rows(device):
+    p = programs.Program(i=4, j=4).arg("x", "ij").exponentials("x")
+    text = p.op("y", "ij", "e, s[j]", "%r = arith.divf %a, %b").returning("y")
+    assert torch.autograd.gradcheck(tw.compile(text), leaves((4, 4), device=device), fast_mode=True)

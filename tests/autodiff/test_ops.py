@@ -1,0 +1,297 @@
+"""Each kind of op: the compiled backward pass against autograd through the reference, or through torch."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import tilewright as tw
+from tests.autodiff.programs import Program
+from tests.support.programs import EXAMPLES
+from tilewright.compiler.autodiff.derivative import differentiate
+from tilewright.compiler.ir.scalar_ops import SCALAR_OPS
+from tilewright.runtime.arguments import torch_dtype
+from tilewright.runtime.reference import evaluate
+
+NAN, INF = float("nan"), float("inf")
+
+
+def gradients(function, args):
+    args = [a.detach().requires_grad_() if torch.is_tensor(a) and a.is_floating_point() else a for a in args]
+    results = function(*args)
+    results = [r for r in (results if isinstance(results, tuple) else [results]) if r.requires_grad]
+    generator = torch.Generator().manual_seed(1)
+    seeds = [torch.randn(r.shape, generator=generator).to(r) for r in results]
+    by = [a for a in args if torch.is_tensor(a) and a.requires_grad]
+    return torch.autograd.grad(results, by, seeds, allow_unused=True, materialize_grads=True)
+
+
+def assert_same_gradients(kernel, args, expected=None):
+    torch.testing.assert_close(
+        gradients(kernel, args), gradients(expected or kernel.reference, args), equal_nan=True
+    )
+
+
+def random_arguments(kernel, device):
+    """Dynamic sizes are 7, integers are 0 to 2, and scalars are 3."""
+    torch.manual_seed(0)
+    args = []
+    for arg in kernel.function.args:
+        shape, dtype = [size or 7 for size in arg.shape], torch_dtype(arg.element)
+        tensor = (
+            torch.randn(shape, dtype=dtype) if arg.element.is_float else torch.randint(3, shape).to(dtype)
+        )
+        args.append(tensor.to(device) if arg.is_tensor else 3)
+    return args
+
+
+def _is_float_function(row):
+    return row.gradient and row.signature.form == "same" and row.signature.results == 1
+
+
+@pytest.mark.parametrize("name", [name for name, row in SCALAR_OPS.items() if _is_float_function(row)])
+def test_the_gradient_column_agrees_with_torch(name):
+    arity = SCALAR_OPS[name].signature.arity
+    type, names = "tensor<?xf64>", ", ".join(f"%x{i}" for i in range(arity))
+    parameters = ", ".join(f"%x{i}: {type}" for i in range(arity))
+    text = f"func.func @f({parameters}) -> {type} {{\n%y = {name} {names} : {type}\nreturn %y : {type}\n}}"
+    values = torch.tensor([-2.6, -0.7, 0.3, 0.9, 1.7], dtype=torch.float64)
+    args = [v.requires_grad_() for v in (values.clone(), values.roll(2) + 0.05, values.roll(2) + 1)[:arity]]
+    forward, backward = tw.parse(text).entry(), tw.parse(text).entry()
+    differentiate(backward)
+    (result,), seed = evaluate(forward, args), values.flip(0)
+    expected = torch.autograd.grad(result, args, seed, allow_unused=True, materialize_grads=True)
+    for ours, theirs in zip(evaluate(backward, [*args, seed]), expected, strict=True):
+        torch.testing.assert_close(ours[result.isfinite()], theirs[result.isfinite()])
+
+
+def test_every_op_from_floats_to_floats_has_a_gradient():
+    floats = [n for n in SCALAR_OPS if n.endswith("f") and n != "arith.cmpf" and not n.startswith("math.is")]
+    assert len(floats) > 15
+    assert all(SCALAR_OPS[name].gradient for name in floats)
+
+
+def rows(**sizes):
+    return Program(**{"i": 3, "j": 5, **sizes}).arg("x", "ij")
+
+
+def raw(parameters, result, body):
+    return f"func.func @f({parameters}) -> {result} {{\n{body}\nreturn %y : {result}\n}}"
+
+
+V, M = "tensor<?xf64>", "tensor<?x?xf64>"
+INDICES = "%c0 = arith.constant 0 : index\n%c1 = arith.constant 1 : index\n"
+LOOKUP = (
+    "%at = arith.index_cast %a : i64 to index; %v = tensor.extract %x[{}] : tensor<3x5xf64>; %r = math.sin %v"
+)
+SCAN = """%total = arith.constant dense<0.5> : tensor<f64>
+%y, %last = tm_tensor.scan dimension(0) inclusive({}) ins(%x : tensor<?xf64>)
+    outs(%x, %total : tensor<?xf64>, tensor<f64>) {{
+^bb0(%a: f64, %b: f64):
+  %r = arith.{} %a, %b : f64
+  tm_tensor.yield %r : f64
+}} -> tensor<?xf64>, tensor<f64>"""
+
+PROGRAMS = {
+    "broadcast": rows().arg("w", "j").op("y", "ji", "x, w", "%r = math.atan2 %a, %b").returning("y"),
+    "two_results": rows()
+    .op("y", "ij", "x", "%p, %r = math.sincos %a")
+    .sum("z", "j", "y")
+    .returning("y", "z"),
+    "integer_power": rows()
+    .arg("n", "ij", "i32")
+    .op("y", "ij", "x, n", "%r = math.fpowi %a, %b : f64, i32")
+    .returning("y"),
+    "subtraction_from_an_argument": rows()
+    .arg("w", "i")
+    .op("y", "i", "x", "%r = arith.subf %out, %a", "w")
+    .returning("y"),
+    "max_from_an_argument": rows(j=2).arg("w", "i").max("y", "i", "x", "w").returning("y"),
+    "product_from_an_argument": rows()
+    .arg("w", "i")
+    .op("y", "i", "x", "%r = arith.mulf %out, %a", "w")
+    .returning("y"),
+    "max_by_select": rows()
+    .op("y", "i", "x", "%t = arith.cmpf ogt, %a, %out; %r = arith.select %t, %a, %out", "low")
+    .returning("y"),
+    "strided_dilated_convolution": rows(j=12, o=3, k=3, f=2)
+    .arg("w", "fik")
+    .dot("y", "fo", "x[i, 3 * o + 2 * k], w")
+    .returning("y"),
+    "nonlinear_window": rows(o=4, k=2)
+    .arg("w", "k")
+    .op("y", "io", "x[i, o + k], w", "%t = arith.divf %b, %a; %r = arith.addf %t, %out", "zero")
+    .returning("y"),
+    "flip": rows().op("y", "ij", "x[i, 4 - j]", "%r = math.exp %a").returning("y"),
+    "repeat": rows(k=12).op("y", "ik", "x[i, k mod 5]", "%r = math.exp %a").returning("y"),
+    "diagonal": rows(j=3).op("y", "i", "x[i, i]", "%r = math.exp %a").returning("y"),
+    "embedding": rows(b=2, n=4)
+    .arg("ids", "bn", "i64")
+    .op("y", "bnj", "ids", "%j = linalg.index 2 : index; " + LOOKUP.format("%at, %j"))
+    .returning("y"),
+    "gather_in_rows": rows(n=6)
+    .arg("ids", "in", "i64")
+    .op("y", "in", "ids", "%i = linalg.index 0 : index; " + LOOKUP.format("%i, %at"))
+    .returning("y"),
+    "gather_by_two_indices": rows(n=6)
+    .arg("ids", "n", "i64")
+    .op("y", "n", "ids", LOOKUP.format("%at, %at"))
+    .returning("y"),
+    "running_sum": raw(f"%x: {V}", V, SCAN.format("true", "addf")),
+    "exclusive_running_sum": raw(f"%x: {V}", V, SCAN.format("false", "addf")),
+    "views": raw(
+        f"%x: {M}",
+        V,
+        f"""%part = tensor.extract_slice %x[1, 0] [3, 2] [2, 3] : {M} to tensor<3x2xf64>
+        %moved = tensor.insert_slice %part into %x[0, 1] [3, 2] [1, 1] : tensor<3x2xf64> into {M}
+        %both = tensor.concat dim(1) %moved, %x : ({M}, {M}) -> {M}
+        %y = tensor.collapse_shape %both [[0, 1]] : {M} into {V}""",
+    ),
+    "pad_with_an_element": raw(
+        f"%x: {V}, %n: index",
+        V,
+        f"""%v = tensor.extract %x[%n] : {V}
+        %square = arith.mulf %v, %v : f64
+        %y = tensor.pad %x low[%n] high[2] {{
+        ^bb0(%i: index):
+          tensor.yield %square : f64
+        }} : {V} to {V}""",
+    ),
+    "branch": raw(
+        f"%x: {V}, %n: index",
+        V,
+        INDICES
+        + f"""%large = arith.cmpi sgt, %n, %c1 : index
+        %y = scf.if %large -> {V} {{
+          %e = math.exp %x : {V}
+          scf.yield %e : {V}
+        }} else {{
+          scf.yield %x : {V}
+        }}""",
+    ),
+    "recurrence": raw(
+        f"%x: {V}, %w: {V}, %n: index",
+        V,
+        INDICES
+        + f"""
+        %y = scf.for %i = %c0 to %n step %c1 iter_args(%h = %x) -> {V} {{
+          %t = arith.mulf %h, %w : {V}
+          %next = math.tanh %t : {V}
+          scf.yield %next : {V}
+        }}""",
+    ),
+    "forall_over_part_of_its_init": raw(
+        f"%x: {V}, %w: tensor<2xf64>",
+        V,
+        f"""
+        %y = scf.forall (%i) = (1) to (7) step (3) shared_outs(%out = %x) -> {V} {{
+          %tile = tensor.extract_slice %out[%i] [2] [1] : {V} to tensor<2xf64>
+          %t = arith.mulf %tile, %w : tensor<2xf64>
+          scf.forall.in_parallel {{
+            tensor.parallel_insert_slice %t into %out[%i] [2] [1] : tensor<2xf64> into {V}
+          }}
+        }}""",
+    ),
+    "scatter": raw(
+        "%x: tensor<3x2xf64>, %u: tensor<4x2xf64>, %at: tensor<4x1xi32>",
+        "tensor<3x2xf64>",
+        """
+        %y = tm_tensor.scatter {dimension_map = array<i64: 0>} unique_indices(false)
+            ins(%u, %at : tensor<4x2xf64>, tensor<4x1xi32>) outs(%x : tensor<3x2xf64>) {
+        ^bb0(%a: f64, %b: f64):
+          %r = arith.addf %a, %b : f64
+          tm_tensor.yield %r : f64
+        } -> tensor<3x2xf64>""",
+    ),
+    "tiled_matmul": (EXAMPLES / "tiled_matmul.mlir").read_text(),
+    "scripted": (EXAMPLES / "scripted_logsumexp.mlir").read_text(),
+}
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_gradients_equal_those_of_the_reference(name, device):
+    kernel = tw.compile(PROGRAMS[name])
+    assert_same_gradients(kernel, random_arguments(kernel, device))
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_a_backward_pass_is_an_ordinary_function(name):
+    module = tw.parse(PROGRAMS[name])
+    differentiate(module.entry())
+    module.verify()
+    assert tw.parse(str(module)).entry().symbol.endswith("_backward")
+
+
+AWKWARD = [[1, 3, 3, 0, 3], [0, 2, 0, 1, 5], [2, NAN, 4, NAN, 1], [-INF] * 5, [2, 3, 0, 1, 4]]
+AS_IN_TORCH = {
+    "amax": (rows(i=5).max("y", "i", "x"), lambda x: x.amax(1)),
+    "prod": (rows(i=5).op("y", "i", "x", "%r = arith.mulf %out, %a", "one"), lambda x: x.prod(1)),
+    "maximum": (
+        rows(i=5).op("y", "ij", "x, x[j, i]", "%r = arith.maximumf %a, %b"),
+        lambda x: x.maximum(x.T),
+    ),
+    "abs": (rows(i=5).op("y", "ij", "x", "%r = math.absf %a"), torch.abs),
+}
+
+
+@pytest.mark.parametrize("name", AS_IN_TORCH)
+def test_ties_zeros_and_nans_are_as_in_torch(name, device):
+    program, expected = AS_IN_TORCH[name]
+    x = torch.tensor(AWKWARD, dtype=torch.float64, device=device)
+    x = x.nan_to_num(0, 0, 0) if name == "prod" else x
+    assert_same_gradients(tw.compile(program.returning("y")), [x], expected)
+
+
+def test_max_pooling_gives_the_gradient_to_the_first_of_equals(device):
+    p = rows(i=2, o=2, k=3)
+    p.line(f"%window = tensor.empty() : {p.tensor('window', 'k')}").max("y", "io", "x[i, 2 * o + k], window")
+    x = torch.tensor(AWKWARD[:2], dtype=torch.float64, device=device)
+    assert_same_gradients(tw.compile(p.returning("y")), [x], lambda x: F.max_pool1d(x, 3, 2))
+
+
+def test_a_branch_that_is_not_taken_sends_no_nan(device):
+    body = (
+        "%zero = arith.constant 0.0; %t = arith.cmpf ogt, %a, %zero; %r = scf.if %t -> f64 {; "
+        "%i = linalg.index 0 : index; %j = linalg.index 1 : index; "
+        "%v = tensor.extract %x[%i, %j] : tensor<3x5xf64>; %s = math.sqrt %v; scf.yield %s; "
+        "} else {; scf.yield %a; }"
+    )
+    kernel = tw.compile(rows().op("y", "ij", "x", body).returning("y"))
+    args = random_arguments(kernel, device)
+    assert_same_gradients(kernel, args, lambda x: torch.where(x > 0, x.abs().sqrt(), x))
+
+
+UNDEFINED = {
+    "a scan that is not a running sum": raw(f"%x: {V}", V, SCAN.format("true", "maximumf")),
+    "a reduction that is not a sum": rows()
+    .op("y", "i", "x", "%r = math.atan2 %a, %out", "one")
+    .returning("y"),
+    "arith.bitcast": rows()
+    .op(
+        "y",
+        "ij",
+        "x",
+        "%t = arith.bitcast %a : f64 to i64; %u = arith.addi %t, %t : i64; "
+        "%r = arith.bitcast %u : i64 to f64",
+    )
+    .returning("y"),
+}
+
+
+@pytest.mark.parametrize("what", UNDEFINED)
+def test_what_has_no_derivative_is_an_error_at_backward(what, device):
+    kernel = tw.compile(UNDEFINED[what])
+    result = kernel(random_arguments(kernel, device)[0].requires_grad_())
+    with pytest.raises(tw.CompileError, match=rf"<string>:\d+:\d+: error: {what}.* has no derivative"):
+        result.sum().backward()
+
+
+def test_a_result_that_is_not_used_needs_no_derivative(device):
+    p = rows().op("odd", "i", "x", "%r = math.atan2 %a, %out", "one").sum("y", "i", "x")
+    kernel = tw.compile(p.returning("odd", "y"))
+    assert_same_gradients(lambda x: kernel(x)[1], random_arguments(kernel, device), lambda x: x.sum(1))
+
+
+def test_a_python_float_cannot_carry_a_gradient(device):
+    kernel = tw.compile(raw("%x: tensor<f64>", "f64", "%y = tensor.extract %x[] : tensor<f64>"))
+    with pytest.raises(tw.ArgumentError, match="result 1 depends on a tensor that requires grad"):
+        kernel(torch.ones((), dtype=torch.float64, device=device, requires_grad=True))
