@@ -5,20 +5,31 @@ Importing this package loads neither torch nor Triton; `compile` does.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 from tilewright.compiler.diagnostics import ArgumentError, CompileError, Error, ExecutionError
+from tilewright.runtime.backend.graphs import record_graphs
 
 if TYPE_CHECKING:
     from tilewright.compiler.syntax.module import Module
     from tilewright.runtime.kernel import Kernel
     from tilewright.runtime.sources import SourceLike
 
-__all__ = ["ArgumentError", "CompileError", "Error", "ExecutionError", "compile", "parse"]
+__all__ = [
+    "ArgumentError",
+    "CompileError",
+    "Error",
+    "ExecutionError",
+    "compile",
+    "export",
+    "parse",
+    "record_graphs",
+]
 
 
 def compile(
-    source: SourceLike,
+    source: SourceLike | Module,
     entry: str | None = None,
     target: str | None = None,
     transform: SourceLike | None = None,
@@ -27,17 +38,18 @@ def compile(
     """Compile a function to a callable.
 
     Args:
-        source: MLIR text, or the Path of a file.
+        source: MLIR text, the Path of a file, or a module from `parse` or `export`.
         entry: The function's name, if the source leaves it ambiguous.
         target: The GPU to schedule for, such as "sm_90". By default the one in use, or else an H100.
         transform: A transform script, as text or a Path, to apply in place of any that the source holds.
         tune: On a GPU, time a few schedules at the first call with each class of arguments, and keep the
             fastest, on disk too.
     """
+    from tilewright.compiler.syntax.module import Module
     from tilewright.runtime.compilation import Compilation, known_target
 
     model = None if target is None else known_target(str(target))
-    compilation = Compilation(source, entry, transform)
+    compilation = Compilation(str(source) if isinstance(source, Module) else source, entry, transform)
 
     from tilewright.runtime.kernel import Kernel  # last, so that bad text is refused before torch loads
 
@@ -49,3 +61,14 @@ def parse(source: SourceLike) -> Module:
     from tilewright.runtime.sources import read_module
 
     return read_module(source)
+
+
+def export(function: Callable[..., Any], *args: Any) -> Module:
+    """Trace a PyTorch function or module to linalg, for the shapes and types of `args`.
+
+    The tensors among `args` become the arguments. Other values, and tensors that the function holds, such as
+    a module's parameters, become constants.
+    """
+    from tilewright.runtime.backend.export import export
+
+    return export(function, args)

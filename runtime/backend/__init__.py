@@ -1,0 +1,1 @@
+"""PyTorch graphs as a front end: `torch.compile(backend="tilewright")` and `tw.export`."""

@@ -1,0 +1,103 @@
+"""How PyTorch's ops become the few that are lowered: torch's own decompositions, and a handful of ours."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._decomp import core_aten_decompositions, get_decompositions
+
+aten = torch.ops.aten
+Table = dict[Any, Callable[..., Any]]
+
+# Core ATen keeps these whole, and they are made of elementwise ops and reductions.
+_ALSO_DECOMPOSED = """
+    _softmax _log_softmax native_layer_norm native_layer_norm_backward _fused_rms_norm
+    _fused_rms_norm_backward native_group_norm native_group_norm_backward native_batch_norm
+    native_batch_norm_backward _native_batch_norm_legit _native_batch_norm_legit_functional
+    _native_batch_norm_legit_no_training gelu elu leaky_relu hardtanh linalg_vector_norm
+"""
+# A library has one good kernel for each of these, and their decompositions are slower.
+_KEPT_WHOLE = """
+    _scaled_dot_product_flash_attention_for_cpu embedding_dense_backward grid_sampler_2d im2col col2im
+    index_add unfold_backward
+"""
+_MEAN = 1  # as a loss's `reduction`
+
+
+def _variance_and_mean(
+    x: Tensor, dim: Sequence[int] | None = None, *, correction: float | None = None, keepdim: bool = False
+) -> Any:
+    if x.is_complex():
+        return NotImplemented
+    dims = list(dim or range(x.dim())) if x.dim() else []
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    mean = wide.mean(dims, keepdim=True)
+    deviation = wide - mean
+    freedom = math.prod(x.shape[d] for d in dims) - (1 if correction is None else correction)
+    variance = (deviation * deviation).sum(dims, keepdim) / torch.sym_max(freedom, 0)
+    return variance.to(x.dtype), mean.view(variance.shape).to(x.dtype)
+
+
+def _variance(x: Tensor, *args: Any, **options: Any) -> Any:
+    return NotImplemented if x.is_complex() else _variance_and_mean(x, *args, **options)[0]
+
+
+def _split(x: Tensor, sizes: Sequence[int], dim: int = 0) -> list[Tensor]:
+    parts, start = [], 0
+    for size in sizes:
+        parts.append(aten.slice(x, dim, start, start + size))
+        start += size
+    return parts
+
+
+def _nll_loss_backward(
+    grad: Tensor,
+    x: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    reduction: int,
+    ignore_index: int,
+    total_weight: Tensor,
+) -> Tensor:
+    """A comparison where torch scatters, so that it fuses with the softmax's backward pass."""
+    counts = target != ignore_index
+    scale = -(grad / total_weight if reduction == _MEAN else grad)
+    if weight is not None:
+        scale = scale * aten.embedding(weight[:, None], torch.where(counts, target, 0)).squeeze(-1)
+    is_target = torch.arange(x.shape[-1], device=x.device) == target[..., None]
+    return torch.where(is_target, torch.where(counts, scale, 0)[..., None], 0).view(x.shape)
+
+
+# No op that is lowered has several results.
+_OURS: Table = {
+    aten.var_mean.correction: _variance_and_mean,
+    aten.var.correction: _variance,
+    aten.max.dim: lambda x, dim, keepdim=False: (x.amax(dim, keepdim), _ordered(x).argmax(dim, keepdim)),
+    aten.min.dim: lambda x, dim, keepdim=False: (x.amin(dim, keepdim), _ordered(x).argmin(dim, keepdim)),
+    aten.split_with_sizes.default: _split,
+    aten.nll_loss_backward.default: _nll_loss_backward,
+}
+
+
+def _ordered(x: Tensor) -> Tensor:
+    return x.to(torch.int8) if x.dtype is torch.bool else x
+
+
+def _packets(names: str) -> list[Any]:
+    return [getattr(aten, name) for name in names.split()]
+
+
+@functools.cache
+def for_export() -> Table:
+    return {**core_aten_decompositions(), **get_decompositions(_packets(_ALSO_DECOMPOSED)), **_OURS}
+
+
+@functools.cache
+def for_compile() -> Table:
+    whole = set(_packets(_KEPT_WHOLE))
+    return {op: rule for op, rule in for_export().items() if getattr(op, "overloadpacket", op) not in whole}

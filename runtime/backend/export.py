@@ -1,0 +1,94 @@
+"""A PyTorch function as one linalg module."""
+
+from __future__ import annotations
+
+import ctypes
+import inspect
+import operator
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._pytree import tree_leaves
+
+from tilewright.compiler.diagnostics import CompileError
+from tilewright.compiler.ir.attributes import Dense
+from tilewright.compiler.syntax.module import Module
+from tilewright.compiler.syntax.parser import parse
+from tilewright.runtime.backend import decompositions
+from tilewright.runtime.backend.lowering.emitter import Emitter, Spec, Tensor
+from tilewright.runtime.backend.lowering.function import Translation
+from tilewright.runtime.backend.nodes import is_tensor, op_name
+from tilewright.runtime.backend.placement import lowerable
+
+
+def export(function: Callable[..., Any], args: Sequence[Any]) -> Module:
+    name = re.sub(r"\W", "", getattr(function, "__name__", type(function).__name__), flags=re.ASCII)
+    traced = _trace(function, args, name)
+    graph = traced.graph
+    placement = lowerable(graph)
+    inputs = graph.find_nodes(op="placeholder")
+    for node in graph.nodes:
+        if node.op == "call_function" and node not in placement.ours:
+            reason = placement.reasons.get(node, "it has no lowering")
+            help = "torch.compile can leave it to torch"
+            raise CompileError(f"cannot export {name}, which calls {op_name(node)}: {reason}", help=help)
+    translation = Translation(inputs, placement.symbols, placement.device)
+    for node, parameter in zip(inputs, _tensor_parameters(function, args), strict=False):
+        translation.tensors[node].value.name = parameter
+    for node in graph.nodes:
+        if node.op == "get_attr":
+            constant = operator.attrgetter(node.target)(traced)
+            translation.tensors[node] = _constant(translation.emitter, constant)
+        elif node in placement.ours:
+            translation.add(node)
+    results = tree_leaves(graph.output_node().args)
+    if not results or not all(isinstance(result, Node) and is_tensor(result) for result in results):
+        raise CompileError(f"cannot export {name}: it must return tensors, and nothing else")
+    module = translation.finish(name, [translation.tensors[result] for result in results])
+    return parse(str(module), f"<{name}>")  # for the positions that errors point at
+
+
+def _trace(function: Callable[..., Any], args: Sequence[Any], name: str) -> GraphModule:
+    def of_tensors(*tensors: torch.Tensor) -> list[Any]:
+        given = iter(tensors)
+        returned = function(*(next(given) if isinstance(arg, torch.Tensor) else arg for arg in args))
+        return [leaf for leaf in tree_leaves(returned) if leaf is not None]
+
+    def trace(traced: Callable[..., Any]) -> GraphModule:
+        table = decompositions.for_export()
+        return make_fx(traced, table, tracing_mode="fake", _allow_non_fake_inputs=True)(*tensors)
+
+    if any(isinstance(leaf, torch.Tensor) and leaf is not arg for arg in args for leaf in tree_leaves(arg)):
+        raise CompileError(f"cannot export {name}: pass each tensor as an argument of its own")
+    tensors = [arg.detach() for arg in args if isinstance(arg, torch.Tensor)]
+    try:
+        with torch.no_grad():
+            # Decomposing can bring in-place ops of its own, and functionalising ops to decompose.
+            module = trace(torch.func.functionalize(trace(of_tensors)))
+    except RuntimeError as error:
+        raise CompileError(f"cannot trace {name}: {str(error).strip().splitlines()[0]}") from error
+    module.graph.eliminate_dead_code()
+    return module
+
+
+def _tensor_parameters(function: Callable[..., Any], args: Sequence[Any]) -> list[str]:
+    """The names of the leading parameters, which a built-in function does not have."""
+    code = function.forward if isinstance(function, torch.nn.Module) else function
+    if not inspect.isfunction(code) and not inspect.ismethod(code):
+        return []
+    names = [p.name for p in inspect.signature(code).parameters.values() if p.kind < p.VAR_POSITIONAL]
+    return [name for name, arg in zip(names, args, strict=False) if isinstance(arg, torch.Tensor)]
+
+
+def _constant(emitter: Emitter, tensor: torch.Tensor) -> Tensor:
+    if tensor.is_meta:
+        raise CompileError("cannot export a function that holds a meta tensor: pass it as an argument")
+    spec, data = Spec.of(tensor), tensor.detach().cpu().contiguous()
+    dense = Dense(spec.type, ctypes.string_at(data.data_ptr(), data.nbytes))
+    return emitter.typed(
+        emitter.builder.create("arith.constant", (), [spec.type], {"value": dense}).result, spec
+    )

@@ -1,0 +1,1 @@
+"""From Core ATen to linalg."""

@@ -1,0 +1,97 @@
+"""Some nodes of a graph as one function."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from tilewright.compiler.ir.builder import Builder
+from tilewright.compiler.ir.core import Block
+from tilewright.compiler.ir.types import F64, I1, ScalarType
+from tilewright.compiler.syntax.module import Module
+from tilewright.runtime.backend.lowering import pointwise
+from tilewright.runtime.backend.lowering.elements import NotLowered
+from tilewright.runtime.backend.lowering.emitter import Emitter, Spec, Tensor
+from tilewright.runtime.backend.lowering.movement import permute
+from tilewright.runtime.backend.lowering.table import Kind, row_of
+from tilewright.runtime.backend.nodes import Symbols, example, is_size, is_tensor, packet, size_of
+
+
+def is_host_scalar(node: Node, device: torch.device) -> bool:
+    """A float or bool of the host's, or a 0-d CPU tensor that torch lets a GPU's ops read."""
+    value = example(node)
+    if isinstance(value, torch.Tensor):
+        return value.device != device and value.device.type == "cpu" and not value.dim()
+    return isinstance(value, float | bool | torch.SymFloat | torch.SymBool)
+
+
+class Translation:
+    """Takes `inputs`, and then `emitter.size_arguments`. Sizes among a node's inputs need no value."""
+
+    def __init__(self, inputs: Sequence[Node], symbols: Symbols, device: torch.device) -> None:
+        self.emitter = Emitter(symbols)
+        declared = self.emitter.declare([_parameter(node, device) for node in inputs])
+        self.tensors = dict(zip(inputs, declared, strict=True))
+
+    def add(self, node: Node) -> None:
+        if not (row := row_of(node)) or not is_tensor(node):
+            raise NotLowered("it has no lowering")
+        (kind, rule), out = row, Spec.of(example(node))
+        tensors = [self.tensors[source] for source in node.all_input_nodes if source in self.tensors]
+        if kind is not Kind.POINTWISE and not all(tensor.value.is_tensor for tensor in tensors):
+            raise NotLowered("it reads a value of the host's")
+        computes = kind not in (Kind.VIEW, Kind.MOVEMENT) and packet(node) not in pointwise.COPIES
+        if computes and any(t.element.is_float and t.element.bits == 8 for t in (out, *tensors)):
+            raise NotLowered("it computes in an 8-bit float")
+        if 0 in out.shape:
+            result = self.emitter.empty(out)
+        else:
+            args: Any = map_arg((node.args, node.kwargs), self._argument)
+            result = rule(self.emitter, out, *args[0], **args[1])
+        result.value.name = result.value.name or (plain_name(node) if result.value.op else None)
+        self.tensors[node] = result
+
+    def _argument(self, node: Node) -> Any:
+        if not is_size(node):
+            return self.tensors[node]
+        size = size_of(example(node))
+        return int(size) if size.is_Integer else size
+
+    def laid_out(self, node: Node, order: Sequence[int]) -> Tensor:
+        """With its dimensions in `order`, because a kernel's results are contiguous."""
+        tensor = self.tensors[node]
+        return permute(
+            self.emitter, Spec(tuple(tensor.shape[d] for d in order), tensor.element), tensor, order
+        )
+
+    def finish(self, name: str, results: Sequence[Tensor]) -> Module:
+        body = self.emitter.builder.block
+        self.emitter.builder.create("func.return", [result.value for result in results])
+        attrs = {
+            "sym_name": name,
+            "result_types": tuple(result.value.type for result in results),
+            "arg_attrs": tuple({} for _ in body.args),
+            "visibility": None,
+        }
+        members = Builder(Block())
+        members.create("func.func", attrs=attrs, regions=[body])
+        return Module(Builder(Block()).create("builtin.module", regions=[members.block]).detach())
+
+
+def _parameter(node: Node, device: torch.device) -> Spec | ScalarType:
+    value = example(node)
+    if isinstance(value, torch.Tensor):
+        return Spec.of(value).element if is_host_scalar(node, device) else Spec.of(value)
+    if not is_host_scalar(node, device):
+        raise NotLowered(f"it takes a {type(value).__name__}")
+    return F64 if isinstance(value, float | torch.SymFloat) else I1
+
+
+def plain_name(node: Node) -> str:
+    """Without the number that sets it apart, so that equal layers give equal text."""
+    return re.sub(r"(_\d+)+$", "", node.name).strip("_")

@@ -1,0 +1,233 @@
+"""Elementwise ops, and the ops that make a tensor from nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from tilewright.compiler.ir.builder import Builder
+from tilewright.compiler.ir.literals import round_to
+from tilewright.compiler.ir.types import F32, I1, I64, ScalarType
+from tilewright.runtime.arguments import torch_dtype
+from tilewright.runtime.backend.lowering.elements import Element, NotLowered
+from tilewright.runtime.backend.lowering.emitter import (
+    ELEMENTS,
+    Emitter,
+    Rule,
+    Spec,
+    Tensor,
+    broadcast,
+    loop_index,
+)
+
+aten, prims = torch.ops.aten, torch.ops.prims
+Formula = Callable[..., Element]
+
+
+def _apply(emitter: Emitter, out: Spec, formula: Formula, args: list[Any], types: list[ScalarType]) -> Tensor:
+    """`formula` sees each tensor or number of `args` as an element of its type."""
+    operands = [emitter.operand(arg) for arg in args]
+    if any(isinstance(operand, complex) for operand in operands):
+        raise NotLowered("kernels have no complex numbers")
+
+    def body(builder: Builder, *read: Element) -> Element:
+        elements = iter(read)
+
+        def element(operand: Any, type: ScalarType) -> Any:
+            if isinstance(operand, Tensor):
+                return next(elements).to(type)
+            return Element.constant(builder, operand, type) if isinstance(operand, int | float) else operand
+
+        return formula(*map(element, operands, types))
+
+    return emitter.generate(out, [broadcast(x, out.shape) for x in operands if isinstance(x, Tensor)], body)
+
+
+def _in_result_type(formula: Formula) -> Rule:
+    def rule(emitter: Emitter, out: Spec, *args: Any, **options: Any) -> Tensor:
+        types = [out.element] * len(args)
+        return _apply(emitter, out, lambda *elements: formula(*elements, **options), list(args), types)
+
+    return rule
+
+
+def _arithmetic(formula: Formula) -> Rule:
+    """PyTorch does not round a number to the narrow type of the tensor that it is combined with."""
+
+    def rule(emitter: Emitter, out: Spec, x: Any, y: Any, alpha: Any = 1, **options: Any) -> Tensor:
+        args, type = [x, y] if alpha == 1 else [x, y, alpha], out.element
+        if type.widened is not type and not all(_fits(arg, type) for arg in args):
+            type = F32
+        return _apply(emitter, out, lambda *elements: formula(*elements, **options), args, [type] * len(args))
+
+    return rule
+
+
+def _fits(arg: Any, type: ScalarType) -> bool:
+    if isinstance(arg, Tensor):
+        return arg.rank > 0 or arg.element is type
+    return isinstance(arg, int | float) and round_to(float(arg), type) == arg
+
+
+def _in_common_type(formula: Formula) -> Rule:
+    def rule(emitter: Emitter, out: Spec, *args: Any) -> Tensor:
+        first, last = (_stand_in(emitter.operand(arg)) for arg in (args[0], args[-1]))
+        return _apply(
+            emitter, out, formula, list(args), [ELEMENTS[torch.result_type(first, last)]] * len(args)
+        )
+
+    return rule
+
+
+def _stand_in(operand: Any) -> Any:
+    """Something that is promoted as `operand` is."""
+    if not isinstance(operand, Tensor):
+        return operand
+    if not operand.value.is_tensor:
+        return 0.0 if operand.element.is_float else False if operand.element is I1 else 0
+    return torch.empty([1] * operand.rank, dtype=torch_dtype(operand.element), device="meta")
+
+
+def _where(emitter: Emitter, out: Spec, *args: Any) -> Tensor:
+    return _apply(emitter, out, Element.where, list(args), [I1, out.element, out.element])
+
+
+def _copy_of(position: int) -> Rule:
+    """The result is one argument, converted and broadcast. Its layout is settled where it is stored."""
+
+    def rule(emitter: Emitter, out: Spec, *args: Any, **options: Any) -> Tensor:
+        source = args[position]
+        if isinstance(source, Tensor) and source.value.type == out.type and source.shape == out.shape:
+            return source
+        return _apply(emitter, out, lambda x: x, [source], [out.element])
+
+    return rule
+
+
+def _range(emitter: Emitter, out: Spec, start: Any, step: Any) -> Tensor:
+    def formula(first: Element, stride: Element) -> Element:
+        return loop_index(first.builder, 0).to(first.type) * stride + first
+
+    type = out.element.widened if out.element.is_float else I64
+    return _apply(emitter, out, formula, [start, step], [type, type])
+
+
+def _divide(x: Element, y: Element, rounding_mode: str | None = None) -> Element:
+    if rounding_mode == "floor":
+        return _floor_divide(x, y)
+    return (x / y).apply("math.trunc") if rounding_mode and x.type.is_float else x / y
+
+
+def _wraps(rest: Element, divisor: Element) -> Element:
+    """Whether a remainder with the dividend's sign lacks the divisor's."""
+    return rest.differs(0) & ((rest < 0) ^ (divisor < 0))
+
+
+def _remainder(x: Element, y: Element) -> Element:
+    rest = x.fmod(y)
+    return _wraps(rest, y).where(rest + y, rest)
+
+
+def _floor_divide(x: Element, y: Element) -> Element:
+    if not x.type.is_float:
+        return x.choose(None, "arith.floordivsi", None, y)
+    rest = x.fmod(y)  # floor(x / y) would be off by one where the quotient rounds up to an integer
+    whole = ((x - rest) / y - _wraps(rest, y).to(x.type)).apply("math.roundeven")
+    return y.equals(0).where(x / y, whole.apply("math.copysign", x / y))
+
+
+_POWERS: dict[Any, Formula] = {
+    0: lambda x: x.like(1),
+    1: lambda x: x,
+    2: lambda x: x * x,
+    3: lambda x: x * x * x,
+    0.5: lambda x: x.apply("math.sqrt"),
+    -0.5: lambda x: x.apply("math.rsqrt"),
+    -1: lambda x: x.like(1) / x,
+    -2: lambda x: x.like(1) / (x * x),
+}
+
+
+def _power(x: Element, y: Element) -> Element:
+    return _POWERS[y.number](x) if y.number in _POWERS else x.choose("math.powf", "math.ipowi", None, y)
+
+
+def _clamp(x: Element, low: Element | None = None, high: Element | None = None) -> Element:
+    x = x if low is None else x.maximum(low)
+    return x if high is None else x.minimum(high)
+
+
+def _round(x: Element, decimals: int | None = None) -> Element:
+    if decimals is not None:
+        raise NotLowered("it rounds to decimals")
+    return _rounding("roundeven")(x)
+
+
+def _rounding(name: str) -> Formula:
+    return lambda x: x.apply(f"math.{name}") if x.type.is_float else x
+
+
+def _function(name: str) -> Formula:
+    return lambda x, *others: x.apply(f"math.{name}", *others)
+
+
+_FUNCTIONS = """
+    exp exp2 expm1 log log2 log10 log1p sqrt rsqrt sin cos tan asin acos atan atan2 sinh cosh tanh asinh
+    acosh atanh erf erfc copysign
+"""
+_ARITHMETIC: dict[Any, Formula] = {
+    aten.add: lambda x, y, alpha=None: x + (y if alpha is None else y * alpha),
+    aten.sub: lambda x, y, alpha=None: x - (y if alpha is None else y * alpha),
+    aten.mul: Element.__mul__,
+    aten.div: _divide,
+}
+_IN_RESULT_TYPE: dict[Any, Formula] = {
+    **{getattr(aten, name): _function(name) for name in _FUNCTIONS.split()},
+    **{getattr(aten, name): _rounding(name) for name in ("floor", "ceil", "trunc")},
+    aten.round: _round,
+    aten.neg: Element.__neg__,
+    aten.abs: Element.__abs__,
+    aten.sign: lambda x: x if x.type is I1 else (x > 0).to(x.type) - (x < 0).to(x.type),
+    aten.reciprocal: _POWERS[-1],
+    aten.sigmoid: lambda x: x.like(1) / ((-x).apply("math.exp") + 1),
+    aten.relu: lambda x: x.maximum(0),
+    aten.pow: _power,
+    aten.fmod: Element.fmod,
+    aten.remainder: _remainder,
+    aten.maximum: Element.maximum,
+    aten.minimum: Element.minimum,
+    aten.fmax: lambda x, y: x.choose("arith.maxnumf", "arith.maxsi", "arith.ori", y),
+    aten.fmin: lambda x, y: x.choose("arith.minnumf", "arith.minsi", "arith.andi", y),
+    aten.clamp: _clamp,
+    **dict.fromkeys((aten.bitwise_and, aten.logical_and), Element.__and__),
+    **dict.fromkeys((aten.bitwise_or, aten.logical_or), Element.__or__),
+    **dict.fromkeys((aten.bitwise_xor, aten.logical_xor), Element.__xor__),
+    **dict.fromkeys((aten.bitwise_not, aten.logical_not), Element.__invert__),
+}
+_IN_COMMON_TYPE: dict[Any, Formula] = {
+    aten.eq: Element.equals,
+    aten.ne: Element.differs,
+    aten.lt: Element.__lt__,
+    aten.le: Element.__le__,
+    aten.gt: Element.__gt__,
+    aten.ge: Element.__ge__,
+    aten.isnan: lambda x: x.differs(x),
+    aten.isinf: lambda x: x.apply("math.isinf", type=I1) if x.type.is_float else x.differs(x),
+}
+
+COPIES: dict[Any, Rule] = {
+    **dict.fromkeys((aten.clone, aten._to_copy, aten.lift_fresh_copy, aten.scalar_tensor), _copy_of(0)),
+    **dict.fromkeys((aten.copy, aten.full, aten.full_like, aten.fill), _copy_of(1)),
+    prims.convert_element_type: _copy_of(0),
+}
+RULES: dict[Any, Rule] = {
+    **{op: _arithmetic(formula) for op, formula in _ARITHMETIC.items()},
+    **{op: _in_result_type(formula) for op, formula in _IN_RESULT_TYPE.items()},
+    **{op: _in_common_type(formula) for op, formula in _IN_COMMON_TYPE.items()},
+    **COPIES,
+    aten.where.self: _where,
+    aten.arange.start_step: lambda emitter, out, start, end, step=1, **_: _range(emitter, out, start, step),
+    prims.iota: lambda emitter, out, length, *, start, step, **_: _range(emitter, out, start, step),
+}

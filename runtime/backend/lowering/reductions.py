@@ -1,0 +1,140 @@
+"""Reductions and matrix products. Narrow floats accumulate in f32."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import sympy
+import torch
+
+from tilewright.compiler.ir.builder import Builder
+from tilewright.compiler.ir.types import I1, I64, ScalarType
+from tilewright.runtime.backend.lowering import pointwise
+from tilewright.runtime.backend.lowering.elements import Element, NotLowered, Number
+from tilewright.runtime.backend.lowering.emitter import Emitter, Read, Rule, Spec, Tensor, loop_index
+from tilewright.runtime.backend.lowering.movement import reshape
+
+aten = torch.ops.aten
+Dims = int | Sequence[int] | None
+Combine = Callable[[Element, Element], Element]
+
+
+def _highest(type: ScalarType) -> Number:
+    return math.inf if type.is_float else True if type is I1 else (1 << type.bits - 1) - 1
+
+
+def _lowest(type: ScalarType) -> Number:
+    return -math.inf if type.is_float else False if type is I1 else -(1 << type.bits - 1)
+
+
+def _kept(x: Tensor, dims: Dims) -> list[int]:
+    """To name no dimension is to name them all."""
+    reduced = {x.axis(d) for d in ([dims] if isinstance(dims, int) else dims or range(x.rank))}
+    return [d for d in range(x.rank) if d not in reduced]
+
+
+def _start(emitter: Emitter, x: Tensor, kept: list[int], type: ScalarType, number: Number) -> Read:
+    return emitter.full(Spec(tuple(x.shape[d] for d in kept), type), number), kept
+
+
+def _reduce(
+    emitter: Emitter, x: Tensor, kept: list[int], type: ScalarType, identity: Number, combine: Combine
+) -> Tensor:
+    init = _start(emitter, x, kept, type, identity)
+    reads = [(x, range(x.rank))]
+    return emitter.generic(reads, [init], lambda _, term, total: [combine(term.to(type), total)])[0]
+
+
+def _reduction(combine: Combine, identity: Callable[[ScalarType], Number], widens: bool = False) -> Rule:
+    def rule(emitter: Emitter, out: Spec, x: Tensor, dim: Dims = None, *_: Any, **__: Any) -> Tensor:
+        type = out.element.widened if widens else out.element
+        total = _reduce(
+            emitter, emitter.convert(x, out.element), _kept(x, dim), type, identity(type), combine
+        )
+        return reshape(emitter, out, emitter.convert(total, out.element))
+
+    return rule
+
+
+def _any(emitter: Emitter, out: Spec, x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    kept = list(range(x.rank)) if dim == [] else _kept(x, dim)  # unlike the other reductions
+    return reshape(emitter, out, _reduce(emitter, x, kept, I1, False, Element.__or__))
+
+
+def _mean(emitter: Emitter, out: Spec, x: Tensor, dim: Dims = None, *_: Any, **__: Any) -> Tensor:
+    kept = _kept(x, dim)
+    total = _reduce(emitter, x, kept, out.element.widened, 0, Element.__add__)
+    count = math.prod(size for d, size in enumerate(x.shape) if d not in kept)
+    mean = pointwise.RULES[aten.div](emitter, total, total, count)
+    return reshape(emitter, out, emitter.convert(mean, out.element))
+
+
+def _position(beats: Combine, worst: Callable[[ScalarType], Number]) -> Rule:
+    """Of the first NaN if there is one, and else of the first best element."""
+
+    def rule(emitter: Emitter, out: Spec, x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+        if dim is None or not x.rank:
+            x, dim = reshape(emitter, Spec((sympy.Mul(*x.shape),), x.element), x), 0
+        axis, kept, reads, nowhere = x.axis(dim), _kept(x, dim), [(x, range(x.rank))], _highest(I64)
+
+        def keep_best(builder: Builder, term: Element, best: Element, at: Element) -> list[Element]:
+            wins = beats(term, best)
+            return [wins.where(term, best), wins.where(loop_index(builder, axis).to(I64), at)]
+
+        def keep_first_nan(builder: Builder, term: Element, at: Element) -> list[Element]:
+            return [term.differs(term).where(loop_index(builder, axis).to(I64), nowhere).minimum(at)]
+
+        inits = [_start(emitter, x, kept, x.element, worst(x.element)), _start(emitter, x, kept, I64, 0)]
+        found = emitter.generic(reads, inits, keep_best)[1]
+        if x.element.is_float:
+            (nan,) = emitter.generic(reads, [_start(emitter, x, kept, I64, nowhere)], keep_first_nan)
+            found = emitter.map(found, [found, nan], lambda best, nan: nan.equals(nowhere).where(best, nan))
+        return reshape(emitter, out, found)
+
+    return rule
+
+
+def _wide_product(emitter: Emitter, out: Spec, left: Tensor, right: Tensor) -> Tensor:
+    if not out.element.is_float:
+        raise NotLowered("it multiplies matrices of integers")
+    *batch, row, column, inner = range(out.rank + 1)
+    type = out.element.widened
+    return emitter.generic(
+        [(left, [*batch, row, inner]), (right, [*batch, inner, column])],
+        [(emitter.full(Spec(out.shape, type), 0), range(out.rank))],
+        lambda _, a, b, total: [total + a.to(type) * b.to(type)],
+    )[0]
+
+
+def _product(emitter: Emitter, out: Spec, left: Tensor, right: Tensor) -> Tensor:
+    return emitter.convert(_wide_product(emitter, out, left, right), out.element)
+
+
+def _biased_product(
+    emitter: Emitter, out: Spec, bias: Tensor, left: Tensor, right: Tensor, *, beta: Any = 1, alpha: Any = 1
+) -> Tensor:
+    total = _wide_product(emitter, out, left, right)
+    if alpha != 1:
+        total = pointwise.RULES[aten.mul](emitter, total, total, alpha)
+    if beta != 0:  # else not even a NaN in the bias counts
+        total = pointwise.RULES[aten.add](emitter, total, total, bias, beta)
+    return emitter.convert(total, out.element)
+
+
+RULES: dict[Any, Rule] = {
+    aten.sum: _reduction(Element.__add__, lambda _: 0, widens=True),
+    aten.prod: _reduction(Element.__mul__, lambda _: 1, widens=True),
+    **dict.fromkeys((aten.amax, aten.max.default), _reduction(Element.maximum, _lowest)),
+    **dict.fromkeys((aten.amin, aten.min.default), _reduction(Element.minimum, _highest)),
+    aten.any: _any,
+    aten.mean: _mean,
+    aten.argmax: _position(Element.__gt__, _lowest),
+    aten.argmin: _position(Element.__lt__, _highest),
+}
+PRODUCTS: dict[Any, Rule] = {
+    aten.mm.default: _product,
+    aten.bmm.default: _product,
+    aten.addmm.default: _biased_product,
+}

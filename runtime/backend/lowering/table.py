@@ -1,0 +1,41 @@
+"""Every ATen op that is lowered. A key is one overload, or an op with all of its overloads."""
+
+from __future__ import annotations
+
+from enum import Enum, auto
+from typing import Any
+
+from torch.fx import Node
+
+from tilewright.runtime.backend.lowering import movement, pointwise, reductions
+from tilewright.runtime.backend.lowering.emitter import Rule
+from tilewright.runtime.backend.nodes import packet
+
+
+class Kind(Enum):
+    POINTWISE = auto()
+    REDUCTION = auto()
+    PRODUCT = auto()
+    VIEW = auto()  # free in torch, and free in a kernel that reads through it
+    MOVEMENT = auto()
+
+
+TABLE: dict[Any, tuple[Kind, Rule]] = {
+    op: (kind, rule)
+    for kind, rules in {
+        Kind.POINTWISE: pointwise.RULES,
+        Kind.REDUCTION: reductions.RULES,
+        Kind.PRODUCT: reductions.PRODUCTS,
+        Kind.VIEW: movement.VIEWS,
+        Kind.MOVEMENT: movement.RULES,
+    }.items()
+    for op, rule in rules.items()
+}
+
+
+def row_of(node: Node) -> tuple[Kind, Rule] | None:
+    return TABLE.get(node.target) or TABLE.get(packet(node))
+
+
+def kind_of(node: Node) -> Kind | None:
+    return row[0] if (row := row_of(node)) else None

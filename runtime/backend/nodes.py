@@ -1,0 +1,101 @@
+"""What the nodes of a traced graph say about themselves."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import sympy
+import torch
+from torch.fx import Graph, Node
+from torch.utils._pytree import tree_leaves
+
+Size = Any
+"""A sympy expression over the graph's size symbols."""
+
+
+def example(node: Node) -> Any:
+    """The fake tensor or symbolic number that tracing gave the node."""
+    return node.meta.get("val")
+
+
+def is_tensor(node: Node) -> bool:
+    return isinstance(example(node), torch.Tensor)
+
+
+def is_size(node: Node) -> bool:
+    return isinstance(example(node), torch.SymInt) or type(example(node)) is int
+
+
+def tensor_inputs(node: Node) -> list[Node]:
+    return [source for source in node.all_input_nodes if is_tensor(source)]
+
+
+def examples_around(node: Node) -> list[Any]:
+    """Of its results and its inputs."""
+    return tree_leaves([example(each) for each in (node, *node.all_input_nodes)])
+
+
+def size_of(number: int | torch.SymInt) -> Size:
+    return number.node.expr if isinstance(number, torch.SymInt) else sympy.Integer(number)
+
+
+def shape_of(tensor: torch.Tensor) -> tuple[Size, ...]:
+    return tuple(map(size_of, tensor.shape))
+
+
+def hint(number: int | torch.SymInt) -> int:
+    """The value in the call that was traced, or 2 if it depends on data. Asking adds no guard."""
+    known = number.node.hint if isinstance(number, torch.SymInt) else number
+    return 2 if known is None else int(known)
+
+
+def op_name(node: Node) -> str:
+    is_op = isinstance(node.target, torch._ops.OpOverload)
+    return str(node.target if is_op else getattr(node.target, "__name__", node.target))
+
+
+def packet(node: Node) -> Any:
+    """The op without its overload: `aten.add` for `aten.add.Tensor`."""
+    return getattr(node.target, "overloadpacket", None)
+
+
+def memory_order(tensor: torch.Tensor) -> list[int] | None:
+    """The dimensions from outermost to innermost, or None if the tensor has gaps or overlaps."""
+    sizes, strides = [hint(n) for n in tensor.shape], [hint(n) for n in tensor.stride()]
+    order = list(range(len(sizes)))
+    if 0 in sizes:
+        return order
+    long = [d for d in order if sizes[d] != 1]
+    ranked, expected = sorted(long, key=lambda d: strides[d]), 1
+    for position, d in zip(reversed(long), ranked, strict=True):
+        if strides[d] != expected:
+            return None
+        order[position], expected = d, expected * sizes[d]
+    return order
+
+
+class Symbols:
+    """The size symbols that a graph's inputs give a value to."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.sources: dict[Size, tuple[Node, int | None]] = {}  # an input, and which of its dimensions
+        self._hints: dict[Size, Size] = {}
+        for node in graph.find_nodes(op="placeholder"):
+            for dim, number in _numbers(example(node)):
+                if (size := size_of(number)).is_Symbol and size not in self.sources:
+                    self.sources[size], self._hints[size] = (node, dim), sympy.Integer(hint(number))
+
+    def determine(self, value: Any) -> bool:
+        """Whether the sizes in an example are known as soon as the graph is called."""
+        return all(size_of(number).free_symbols <= self.sources.keys() for _, number in _numbers(value))
+
+    def hint(self, size: Size) -> int:
+        return int(sympy.sympify(size).xreplace(self._hints))
+
+
+def _numbers(value: Any) -> Iterator[tuple[int | None, torch.SymInt]]:
+    if isinstance(value, torch.SymInt):
+        yield None, value
+    elif isinstance(value, torch.Tensor):
+        yield from ((d, size) for d, size in enumerate(value.shape) if isinstance(size, torch.SymInt))

@@ -1,0 +1,118 @@
+"""Who runs each op of a graph: our kernels, or torch, and then why."""
+
+from __future__ import annotations
+
+import operator
+from dataclasses import dataclass
+
+import torch
+from torch.fx import Graph, Node
+
+from tilewright.runtime.backend.lowering.elements import NotLowered
+from tilewright.runtime.backend.lowering.function import Translation, is_host_scalar
+from tilewright.runtime.backend.lowering.table import Kind, kind_of
+from tilewright.runtime.backend.matmuls import find_attention, has_epilogue
+from tilewright.runtime.backend.nodes import (
+    Symbols,
+    example,
+    examples_around,
+    is_size,
+    is_tensor,
+    memory_order,
+    op_name,
+)
+
+BARE_PRODUCT = "a matmul with nothing worth fusing: the vendor's library is faster"
+# By a part of the op's name.
+_LIBRARY_OPS = {
+    ("convolution",): "a convolution: the vendor's library is faster",
+    ("scaled_dot_product", "_attention_"): "standard attention: the vendor's kernel is faster",
+    ("scatter", "index_put", "index_add", "embedding_dense_backward"): "a scatter: torch's runs in parallel",
+    ("cumsum", "cumprod", "sort", "topk"): "a scan or a sort: torch's runs in parallel",
+    ("aten.empty", "aten.new_empty"): "an allocation",
+}
+
+
+@dataclass(frozen=True)
+class Placement:
+    device: torch.device
+    symbols: Symbols
+    ours: dict[Node, None]  # in the graph's order, views included
+    reasons: dict[Node, str]  # for the ops that give torch work to do
+
+
+def place(graph: Graph) -> Placement:
+    placement = lowerable(graph)
+    attention = find_attention(placement.ours)
+    products = [node for node in placement.ours if kind_of(node) is Kind.PRODUCT]
+    for node in [p for p in products if p not in attention.products and not has_epilogue(p, placement.ours)]:
+        del placement.ours[node]
+        placement.reasons[node] = BARE_PRODUCT
+    return placement
+
+
+def lowerable(graph: Graph) -> Placement:
+    """With every op that can be ours."""
+    placement = Placement(_main_device(graph), Symbols(graph), {}, {})
+    for node in graph.nodes:
+        if node.op != "call_function":
+            continue
+        try:
+            _try_lowering(node, placement)
+            placement.ours[node] = None
+        except NotLowered as refusal:
+            if _is_work(node):
+                placement.reasons[node] = refusal.message
+    return placement
+
+
+def is_random(node: Node) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+
+
+def writes_in_place(node: Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+
+
+def _main_device(graph: Graph) -> torch.device:
+    """Beside an accelerator's tensors, those on the CPU are the host's business."""
+    devices = [example(node).device for node in graph.nodes if is_tensor(node)]
+    return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+
+
+def _is_work(node: Node) -> bool:
+    """Not arithmetic on sizes, a view, or the choice of one result among several."""
+    if node.target is operator.getitem or getattr(node.target, "is_view", False):
+        return False
+    asks_for_size = op_name(node).startswith("aten.sym_")
+    return not asks_for_size and any(isinstance(value, torch.Tensor) for value in examples_around(node))
+
+
+def _try_lowering(node: Node, placement: Placement) -> None:
+    if kind_of(node) is None:
+        raise NotLowered(_why_absent(node))
+    device, sources = placement.device, [source for source in node.all_input_nodes if not is_size(source)]
+    if device.type not in ("cuda", "cpu", "meta"):
+        raise NotLowered(f"kernels do not run on {device.type}")
+    for each in (node, *(source for source in sources if not is_host_scalar(source, device))):
+        if not is_tensor(each) or example(each).layout != torch.strided or example(each).is_nested:
+            raise NotLowered("it works on something other than dense tensors")
+        if example(each).device != device:
+            raise NotLowered(f"it works on {example(each).device}, and the graph's kernels on {device}")
+    if not all(map(placement.symbols.determine, examples_around(node))):
+        raise NotLowered("a size depends on the contents of a tensor")
+    if kind_of(node) is not Kind.VIEW and memory_order(example(node)) is None:
+        raise NotLowered("its result has gaps or overlaps in memory")
+    if node.kwargs.get("pin_memory"):
+        raise NotLowered("its result is in pinned memory")
+    Translation(sources, placement.symbols, device).add(node)
+
+
+def _why_absent(node: Node) -> str:
+    name = op_name(node)
+    for parts, reason in _LIBRARY_OPS.items():
+        if any(part in name for part in parts):
+            return reason
+    if is_random(node):
+        return "random numbers: torch's generator gives the same ones as in eager mode"
+    return "it writes to an input" if writes_in_place(node) else "it has no lowering"
