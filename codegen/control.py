@@ -43,6 +43,9 @@ class Statements:
                 self._if(op)
             elif not any(result.is_tensor for result in op.results):
                 self.frame.run(op)
+            for result in op.results:
+                if result in self.storage.in_memory and result not in self.tensors.held:
+                    self.storage.spill(result)
 
     def _reduction(self, op: Structured) -> Reduction:
         storage = self.storage

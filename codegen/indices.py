@@ -9,6 +9,8 @@ from tilewright.compiler.analysis.bounds import is_nonnegative, lower_bound, sim
 from tilewright.compiler.ir.affine import Atom, Call, Expr, Operand, Var, as_expr
 from tilewright.compiler.ir.types import I1, I32, I64, ScalarType
 
+_MAX_WEIGHT = 48  # atoms in an index
+
 EVERYWHERE: Mask = frozenset()
 NOWHERE: Mask = frozenset([as_expr(-1)])
 
@@ -69,6 +71,15 @@ class Indices:
     def bind(self, unknown: Var, block: Block) -> Expr:
         self._bound[unknown] = block
         return unknown.expr
+
+    def shortened(self, index: Expr) -> Expr:
+        """An unknown in place of a long index. Each reshape in a chain would double its length."""
+        if index.weight <= _MAX_WEIGHT:
+            return index
+        if (unknown := self.blocks.code.recall(index)) is None:
+            limits = ([] if limit is None else [limit] for limit in (lower_bound(index), upper_bound(index)))
+            self.blocks.code.remember(index, unknown := self.bind(Var("index", *limits), self.block(index)))
+        return as_expr(unknown)
 
     def axes_of(self, exprs: Iterable[Expr]) -> Axes:
         leaves = [leaf for expr in exprs for leaf in expr.leaves()]

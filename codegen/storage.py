@@ -109,6 +109,14 @@ class Storage:
         for place, tensor in writes:
             self.memory.store(place, indices, self.tensors.read(tensor, indices, mask), mask)
 
+    def spill(self, tensor: Value) -> None:
+        """Compute a lazy tensor now, into scratch."""
+        place = self.scratch(tensor)
+        self.memory.barrier()  # an earlier trip may still be reading
+        self.write([(place, tensor)])
+        self.memory.barrier()
+        self.tensors.held[tensor] = place
+
     def snapshot(self, tensor: Value) -> Value:
         """A stand-in for a tensor that is computed now, before what it reads is overwritten."""
         copy = Value(tensor.type, tensor.owner, tensor.position, tensor.name)

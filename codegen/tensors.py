@@ -6,7 +6,9 @@ evaluated at the reader's indices. A lane whose indices are out of range gets so
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from tilewright.codegen.blocks import Axis, Block, Mask
@@ -15,10 +17,15 @@ from tilewright.codegen.indices import NOWHERE, inside, where
 from tilewright.codegen.memory import Buffer, Memory, Place, Region, row_major
 from tilewright.codegen.names import hint_for
 from tilewright.compiler.analysis.bounds import is_nonnegative, simplify
+from tilewright.compiler.analysis.footprint import bounds_outside
 from tilewright.compiler.analysis.sizes import Shape, Sizes
 from tilewright.compiler.ir.affine import ONE, ZERO, Expr, delinearize, linearize, maximum, minimum
 from tilewright.compiler.ir.core import Op, Value
 from tilewright.compiler.ir.ops import Slice, Structured
+
+# Both are above what the scheduler leaves lazy: only a forall that the user wrote reaches them.
+_MAX_EVALUATIONS = 64
+_MAX_DEPTH = 80
 
 
 class NeedsMemory(Exception):
@@ -44,6 +51,7 @@ class Tensors:
         self.frame, self.memory, self.environment = frame, memory, frame.environment
         self.sizes, self.indices, self.blocks = self.environment.sizes, frame.indices, frame.blocks
         self.held: dict[Value, Registers | Place] = {}
+        self._depth, self._evaluations = 0, Counter[Value]()  # of lazy tensors, within one outermost read
         self._lazy: dict[str, Callable[[Op, Shape, Mask], Block]] = {
             "tensor.empty": lambda op, *_: self.blocks.constant(0, op.result.element),
             "tensor.cast": lambda op, indices, mask: self.read(op.operands[0], indices, mask),
@@ -59,7 +67,7 @@ class Tensors:
 
     def read(self, tensor: Value, at: Sequence[Expr], mask: Mask) -> Block:
         """The elements at the indices `at`. Lanes outside `mask` are not wanted, so need not be loaded."""
-        indices = tuple(map(simplify, at))
+        indices = tuple(self.indices.shortened(simplify(index)) for index in at)
         if mask >= NOWHERE:
             return self.blocks.constant(0, tensor.element)
         key = (tensor, indices, mask)
@@ -77,9 +85,26 @@ class Tensors:
             return self.memory.load(home, indices, mask)
         op = tensor.op
         assert op is not None, tensor
-        if isinstance(op, Structured):
-            return self._elementwise(op, tensor, indices, mask)
-        return self._lazy[op.name](op, indices, mask)
+        with self._within_budget(tensor):
+            if isinstance(op, Structured):
+                return self._elementwise(op, tensor, indices, mask)
+            return self._lazy[op.name](op, indices, mask)
+
+    @contextmanager
+    def _within_budget(self, tensor: Value) -> Iterator[None]:
+        """Lazy ops that each read the last at two places would double the code at every step."""
+        if self._depth == 0:
+            self._evaluations.clear()
+        self._evaluations[tensor] += 1
+        is_costly = self._evaluations[tensor] > _MAX_EVALUATIONS or self._depth > _MAX_DEPTH
+        dispatch = self.environment.dispatch
+        if is_costly and dispatch.contains(tensor) and bounds_outside(self.sizes.shape(tensor), dispatch):
+            raise NeedsMemory(tensor)
+        self._depth += 1
+        try:
+            yield
+        finally:
+            self._depth -= 1
 
     def _home(self, tensor: Value) -> Registers | Place | None:
         if (

@@ -69,11 +69,12 @@ def _copy(builder: Builder, tensor: Value, sizes: Sizes) -> Value:
 
 
 def _cut_long_chains(block: Block, sizes: Sizes) -> None:
-    depths: dict[Value, int] = {}
+    """A tensor that two operands share counts twice, since it is read at two places."""
+    weights: dict[Value, int] = {}
     for op in block:
         if op.name in LAZY:
-            depths[op.result] = 1 + max((depths.get(operand, 0) for operand in op.operands), default=0)
-            if depths[op.result] > MAX_LAZY_OPS:
+            weights[op.result] = 1 + sum(weights.get(operand, 0) for operand in op.operands)
+            if weights[op.result] > MAX_LAZY_OPS:
                 uses = set(op.result.uses)
                 copy = _copy(Builder.after(op), op.result, sizes)
                 assert isinstance(copy.op, Structured)

@@ -88,10 +88,11 @@ class _Forming:
         places = {accumulator: accumulator.part(body, ranges) for accumulator in self.accumulators}
         state = {a: a.start(body, ranges, from_init=not is_split) for a in self.accumulators}
         tiles: dict[_Output, Value] = {}
-        if self.tiling.stream:
-            state, tiles = self._walk(
-                body, self.tiling.stream, ranges, state, self.outputs if is_split else []
-            )
+        if stream := self.tiling.stream:
+            walked = [
+                o for o in self.outputs if o.node in stream.loops and not o.node.reduces(stream.loops[o.node])
+            ]
+            state, tiles = self._walk(body, stream, ranges, state, walked)
         else:
             state = advance(body, state, ranges, None, ranges)
         finished = {} if is_split else settle(body, state)

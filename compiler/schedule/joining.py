@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from itertools import product
 from typing import NamedTuple
 
 from tilewright.compiler.ir.core import Op, Value
@@ -35,37 +36,47 @@ class _Edge(NamedTuple):
 def joined(first: Group, second: Group, shared: Shared | None) -> Group | str:
     """The group of both, or the reason against it."""
     setting, nodes = first.setting, first.nodes + second.nodes
-    between = [*_edges(first.nodes, second.nodes), *_edges(second.nodes, first.nodes)]
-    if any(_is_scattered(edge) and not edge.producer.op.is_elementwise for edge in between):
-        return "it is read through a reshape, a window or computed indices"
     if len(first.ops) + len(second.ops) > _MAX_OPS:
         return "the kernel is long enough already"
-
-    def fits(a: Dimension, b: Dimension) -> bool:
-        loops = a.loops | b.loops
-        links = [edge for edge in between if edge.producer in loops and edge.consumer in loops]
-        if shared and (loops.get(shared.first, -1), loops.get(shared.second, -1)) not in shared.loops:
-            return False
-        return bool(shared or links) and all(_is_aligned(edge, loops, setting) for edge in links)
-
-    pairs = {
-        (a, b): Dimension(a.loops | b.loops) for a in first.walkable for b in second.walkable if fits(a, b)
-    }
-    dims = tuple(dim for dim in pairs.values() if len(dim.loops) == len(nodes))
-    kept = {half: dim for pair, dim in pairs.items() if dim in dims for half in pair}
-    others = [
-        dim for dim in [*pairs.values(), *first.walkable, *second.walkable] if dim not in (*dims, *kept)
-    ]
-    if any(map(_is_scattered, between)) and (not dims or first.dot or second.dot):
+    between = [*_edges(first.nodes, second.nodes), *_edges(second.nodes, first.nodes)]
+    images = _paired(first, second, between, shared)
+    dims = tuple(dict.fromkeys(dim for dim in images.values() if len(dim.loops) == len(nodes)))
+    # An elementwise op can be computed again at other indices, but what is in registers cannot be read there.
+    may_recompute = dims and not first.dot and not second.dot
+    if any(
+        _is_scattered(edge) and not (may_recompute and edge.producer.op.is_elementwise) for edge in between
+    ):
         return "it is read through a reshape, a window or computed indices"
-    group = Group(setting, nodes, dims, _best_stream(nodes, others))
+    kept = {old: new for old, new in images.items() if new in dims}
+    lost = [dim for dim in [*images.values(), *first.walkable, *second.walkable] if dim not in (*dims, *kept)]
+    group = Group(setting, nodes, dims, _best_stream(nodes, dict.fromkeys(lost)))
+    is_tiny = all(dim.is_reduced for dim in dims) and group.inner([]) <= setting.target.tile_elements
     for large, small in ((first, second), (second, first)):
         gives_up = any(not dim.is_reduced and (dim not in kept or kept[dim].is_reduced) for dim in large.dims)
-        is_tiny = group.inner([dim for dim in dims if not dim.is_reduced]) <= setting.target.tile_elements
-        is_tiny &= all(dim.is_reduced for dim in dims)
         if gives_up and large.volume >= _DOMINANT * small.volume and not (small.is_heavy or is_tiny):
             return "the larger would lose a parallel dimension to the much smaller"
     return _why_slower(group, first, second) or group
+
+
+def _paired(
+    first: Group, second: Group, edges: list[_Edge], shared: Shared | None
+) -> dict[Dimension, Dimension]:
+    """For each dimension that has a counterpart in the other group, the two as one."""
+    images: dict[Dimension, Dimension] = {}
+    for a, b in product(first.walkable, second.walkable):
+        loops = a.loops | b.loops
+        links = [edge for edge in edges if edge.producer in loops and edge.consumer in loops]
+        is_linked = (
+            (loops.get(shared.first, -1), loops.get(shared.second, -1)) in shared.loops if shared else links
+        )
+        if (
+            is_linked
+            and a not in images
+            and b not in images
+            and all(_is_aligned(e, loops, first.setting) for e in links)
+        ):
+            images[a] = images[b] = Dimension(loops)
+    return images
 
 
 def _edges(producers: Iterable[Node], consumers: Iterable[Node]) -> Iterator[_Edge]:
@@ -85,17 +96,15 @@ def _is_aligned(edge: _Edge, loops: LoopOf, setting: Setting) -> bool:
     producer, consumer = edge.producer.op, edge.consumer.op
     ours, theirs = loops[edge.producer], loops[edge.consumer]
     if not edge.producer.reduces(ours):
-        return (ours, theirs) in zip(
-            producer.result_maps[edge.value.position].positions, edge.loops, strict=True
-        )
+        written = producer.result_maps[edge.value.position].positions
+        return (ours, theirs) in zip(written, edge.loops, strict=True)
     # The producer is not finished after one tile, which only a sum with a repair for that can bear.
     repair = setting.repairs.get(consumer)
     roles = [position for position, operand in enumerate(consumer.inputs) if operand is edge.value]
     if repair is None or len(roles) != 1 or roles[0] not in repair.inputs:
         return False
-    if roles[0] == repair.shift and all(
-        consumer.inputs[repair.base or 0].op is not node.op for node in loops
-    ):
+    has_base = repair.base is None or any(consumer.inputs[repair.base].op is node.op for node in loops)
+    if roles[0] == repair.shift and not has_base:
         return False
     return (ours, theirs) in zip(producer.reduction_loops, consumer.reduction_loops, strict=True)
 

@@ -18,10 +18,11 @@ from tilewright.compiler.schedule.forming import form_dispatch
 from tilewright.compiler.schedule.graph import Graph, name_of
 from tilewright.compiler.schedule.grouping import Grouping
 from tilewright.compiler.schedule.groups import Group, Setting
+from tilewright.compiler.schedule.launches import schedule_for
 from tilewright.compiler.schedule.loops import move_loops_to_kernels
 from tilewright.compiler.schedule.placement import LAZY, host_blocks, is_scalar_op, place_scalars
 from tilewright.compiler.schedule.schedule import Dispatch
-from tilewright.compiler.schedule.tiles import choose_tiling, is_long, schedule_for
+from tilewright.compiler.schedule.tiles import choose_tiling, is_long
 
 
 class Scheduler:
@@ -88,7 +89,7 @@ class Scheduler:
     def _as_written(self, loop: Forall) -> Dispatch:
         ops = [op for op in loop.walk() if isinstance(op, Structured) and op.name not in LAZY]
         names = dict.fromkeys(map(name_of, [loop, *ops]))
-        return Dispatch(loop, schedule_for(loop, self.setting, None), list(names))
+        return Dispatch(loop, schedule_for(loop, self.setting), list(names))
 
 
 def _stored_results(graph: Graph, groups: Collection[Group]) -> set[Value]:

@@ -1,23 +1,20 @@
-"""Chooses tile sizes for a group, and the shape of the launch for any forall."""
+"""Chooses how a group is tiled."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tilewright.compiler.analysis.contractions import MIN_DOT_SIZE, contraction_of, follows_contraction
-from tilewright.compiler.analysis.footprint import estimate, padded, power_of_two
+from tilewright.compiler.analysis.contractions import MIN_DOT_SIZE, follows_contraction
+from tilewright.compiler.analysis.footprint import padded, power_of_two
 from tilewright.compiler.ir.affine import Expr
-from tilewright.compiler.ir.ops import Forall, Structured
+from tilewright.compiler.ir.ops import Structured
 from tilewright.compiler.ir.types import F32
 from tilewright.compiler.schedule.graph import Node
-from tilewright.compiler.schedule.groups import Dimension, Group, Setting, resident_elements
-from tilewright.compiler.schedule.schedule import Schedule
+from tilewright.compiler.schedule.groups import Dimension, Group
 from tilewright.compiler.schedule.target import Target
 
-_MAX_THREADS = 1024
-_GROUP = 8
 _FEWEST_STEPS = 4  # for each part of a split contraction, to be worth its partial result
 
 Tiles = dict[Dimension, int]
@@ -145,47 +142,3 @@ def _dot_tiling(group: Group, dot: Node, stream: Dimension | None) -> Tiling:
         parts = min(most_parts, -(-2 * target.sms // _programs(tiles)))
         tiles[stream] = step * -(-steps // parts)
     return Tiling(tiles, max(group.resident, target.dot_tile * target.dot_width), stream, step)
-
-
-def schedule_for(
-    loop: Forall, setting: Setting, tiling: Tiling | None, dims: Iterable[Dimension] = ()
-) -> Schedule:
-    """The schedule of a forall that `tiling` made, or of one that was written."""
-    target, sizes = setting.target, setting.sizes
-    ops = [op for op in loop.walk() if isinstance(op, Structured)]
-    resident = tiling.resident if tiling else resident_elements(ops, setting)
-    chunk = resident if tiling and tiling.stream else min(resident, 2 * target.tile_elements)
-
-    def block(extents: Iterable[Expr]) -> int:
-        return elements if (elements := math.prod(map(padded, extents))) <= resident else chunk
-
-    dots = [op for op in ops if contraction_of(op)]
-    shapes = [sizes.extents(op) for op in ops if op not in dots and not op.is_elementwise]
-    writes = [op for op in loop.walk() if op.name.endswith("insert_slice")]
-    shapes += [
-        sizes.shape(op.operands[0]) for op in writes if not op.operands[0].defined_by("scf.for", "scf.forall")
-    ]
-    largest = max(map(block, shapes), default=1)
-    threads = largest // target.thread_elements
-    if dots:
-        # Four warps take 64 rows of a dot, and rows that are reduced are best not shared between warps.
-        if tiling and tiling.stream:
-            is_large = math.prod(size for dim, size in tiling.tiles.items() if dim is not tiling.stream) > 64
-        else:
-            is_large = sum(block(sizes.shape(op.result)) for op in dots) >= 128 * 128
-        threads = 256 if is_large else 128
-    elif threads > _MAX_THREADS // 2:
-        threads //= 2
-    trips = sizes.trip_counts(loop)[-2:]
-    is_grid_of_dots = tiling and not tiling.stream and dots and len(trips) == 2
-    return Schedule(
-        tiles=tuple(tiling.tiles.get(dim, 0) for dim in dims) if tiling else (),
-        step=tiling.step if tiling else 0,
-        resident=resident,
-        chunk=chunk,
-        grouped_rows=_GROUP if is_grid_of_dots and min(map(estimate, trips)) > _GROUP else 0,
-        prefetches=bool(tiling and tiling.stream and tiling.is_split and not dots),
-        num_warps=power_of_two(min(threads, _MAX_THREADS) // target.warp_size),
-        num_stages=target.stages,
-        stage_bytes=target.shared_bytes // (target.stages + 1),
-    )

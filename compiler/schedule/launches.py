@@ -1,0 +1,59 @@
+"""Chooses the warps, block sizes and pipelining of a forall, whoever made it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+
+from tilewright.compiler.analysis.contractions import contraction_of
+from tilewright.compiler.analysis.footprint import estimate, padded, power_of_two
+from tilewright.compiler.ir.affine import Expr
+from tilewright.compiler.ir.ops import Forall, Structured
+from tilewright.compiler.schedule.groups import Dimension, Setting, resident_elements
+from tilewright.compiler.schedule.schedule import Schedule
+from tilewright.compiler.schedule.tiles import Tiling
+
+_MAX_THREADS = 1024
+_GROUPED_ROWS = 8
+_WARPGROUP_THREADS, _WARPGROUP_ROWS = 128, 64
+
+
+def schedule_for(
+    loop: Forall, setting: Setting, tiling: Tiling | None = None, dims: Sequence[Dimension] = ()
+) -> Schedule:
+    """With no `tiling`, the forall is one that the user wrote."""
+    target, sizes = setting.target, setting.sizes
+    ops = [op for op in loop.walk() if isinstance(op, Structured)]
+    dots = [op for op in ops if contraction_of(op)]
+    trips = sizes.trip_counts(loop)
+    has_many_tiles = len(trips) > 1 and min(map(estimate, trips[-2:])) > _GROUPED_ROWS
+    is_grouped = tiling and not tiling.stream and dots and has_many_tiles
+    tiling = tiling or Tiling({}, resident_elements(ops, setting))
+    chunk = tiling.resident if tiling.stream else min(tiling.resident, 2 * target.tile_elements)
+
+    def block(extents: Iterable[Expr]) -> int:
+        return elements if (elements := math.prod(map(padded, extents))) <= tiling.resident else chunk
+
+    if dots and tiling.stream:  # rows that are reduced are best not shared between warps
+        rows = math.prod(size for dim, size in tiling.tiles.items() if dim is not tiling.stream)
+        threads = _WARPGROUP_THREADS * (2 if rows > _WARPGROUP_ROWS else 1)
+    elif dots:
+        accumulators = sum(block(sizes.shape(op.result)) for op in dots)
+        threads = _WARPGROUP_THREADS * (2 if accumulators >= (2 * _WARPGROUP_ROWS) ** 2 else 1)
+    else:
+        written = [op.operands[0] for op in loop.walk() if op.name.endswith("insert_slice")]
+        spaces = [sizes.extents(op) for op in ops if not op.is_elementwise]
+        spaces += [sizes.shape(tile) for tile in written if not tile.defined_by("scf.for", "scf.forall")]
+        threads = max(map(block, spaces), default=1) // target.thread_elements
+        threads = threads if threads <= _MAX_THREADS // 2 else min(threads // 2, _MAX_THREADS)
+    return Schedule(
+        tiles=tuple(tiling.tiles.get(dim, 0) for dim in dims),
+        step=tiling.step,
+        resident=tiling.resident,
+        chunk=chunk,
+        grouped_rows=_GROUPED_ROWS if is_grouped else 0,
+        prefetches=tiling.stream is not None and tiling.is_split and not dots,
+        num_warps=power_of_two(threads // target.warp_size),
+        num_stages=target.stages,
+        stage_bytes=target.shared_bytes // (target.stages + 1),
+    )
