@@ -184,5 +184,5 @@ def differentiate(function: Function) -> None:
     by = [arg.position for arg in function.args if is_differentiable(arg)]
     seeded = [position for position, result in enumerate(function.returned) if is_differentiable(result)]
     backward = Derivative(function, by).backward(seeded, saves=False)
-    function.attrs, function.regions = backward.attrs, backward.regions
+    function.attrs, function.regions = backward.attrs | {"sym_name": function.symbol}, backward.regions
     function.body.parent = function

@@ -16,6 +16,7 @@ from tilewright.compiler.ir.ops import Structured
 from tilewright.compiler.ir.types import INDEX
 
 _NO_POSITION = 2**62
+_SKIPPING_NAN = {"arith.maximumf": "arith.maxnumf", "arith.minimumf": "arith.minnumf"}
 
 
 def seed_of(sweep: Sweep, op: Structured, result: int, gradient: Value) -> Seed:
@@ -30,13 +31,18 @@ def seed_of(sweep: Sweep, op: Structured, result: int, gradient: Value) -> Seed:
         return combiner.term, _signed(lambda point: point.at(gradient, written), combiner.negated)
     if written.is_projected_permutation:
         if (selection := selection_of(op)) and selection.best == result:
-            return _Reduction(sweep, op, result, selection.term, gradient).winner(selection.last_wins)
+            reduction = _Reduction(sweep, op, result, selection.term, gradient)
+            if selection.stops_at_nan:
+                return reduction.winner(selection.extremum, selection.last_wins)
+            return reduction.winner(
+                _SKIPPING_NAN[selection.extremum], selection.last_wins, not selection.last_wins
+            )
         if combiner:
             reduction = _Reduction(sweep, op, result, combiner.term, gradient)
             if combiner.name == "arith.mulf":
                 return reduction.product()
             is_pooling = any(len(index.dims()) > 1 for map in op.input_maps for index in map.results)
-            return reduction.winner(last_wins=False) if is_pooling else reduction.extremum()
+            return (reduction.winner if is_pooling else reduction.extremum)(combiner.name)
     raise no_derivative(op, "a reduction that is not a sum, a product, a max or a min")
 
 
@@ -65,16 +71,22 @@ class _Reduction:
         point = Point(self.sweep, self.op)
         return point.total(where(holds(point), self._term(point).like(1), 0), self.kept)
 
-    def extremum(self) -> Seed:
+    def _best(self, combiner: str) -> Value:
+        """Found anew, since terms are compared with it: the saved result may have been rounded otherwise."""
+        point, start = Point(self.sweep, self.op), self.sweep.convert(self.init, self.gradient.element)
+        return point.finish([self._term(point)], [start], self.kept, combiner)[0]
+
+    def extremum(self, combiner: str) -> Seed:
         """As `torch.amax`: ties share the gradient equally, and a NaN result gives every term a NaN."""
+        result = self._best(combiner)
 
         def ties(point: Point) -> Number:
-            return self._term(point) == point.at(self.result, self.map)  # type: ignore[no-any-return]
+            return self._term(point) == point.at(result, self.map)  # type: ignore[no-any-return]
 
         def share(tied: Number, gradient: Number, count: Number, best: Number) -> Number:
             return where(tied, gradient / count, where(best != best, math.nan, best.like(0)))
 
-        count, rows = self._count(ties), (self.result, self.init)
+        count, rows = self._count(ties), (result, self.init)
         if self.sweep.wants(self.init):
             count = self._each_row(lambda n, best, init: where(init == best, n + 1, n), count, *rows)
             to_init = self._each_row(
@@ -82,13 +94,13 @@ class _Reduction:
             )
             self.sweep.send(self.init, to_init)
         return self.term, lambda point: share(
-            ties(point), *(point.at(tensor, self.map) for tensor in (self.gradient, count, self.result))
+            ties(point), *(point.at(tensor, self.map) for tensor in (self.gradient, count, result))
         )
 
-    def winner(self, last_wins: bool) -> Seed:
+    def winner(self, combiner: str, last_wins: bool = False, must_beat_init: bool = False) -> Seed:
         """As `torch.max` with a dimension, and as max pooling: one term has it all."""
         loops, extents = self.op.reduction_loops, self.sweep.sizes.extents(self.op)
-        sizes = self.sweep.indices(extents[loop] for loop in loops)
+        sizes, result = self.sweep.indices(extents[loop] for loop in loops), self._best(combiner)
 
         def rank(point: Point) -> Number:
             sign, indices = -1 if last_wins else 1, map(point.index, loops)
@@ -98,10 +110,12 @@ class _Reduction:
             return point.number(point.builder.value(position))
 
         point = Point(self.sweep, self.op)
-        term, best = self._term(point), point.at(self.result, self.map)
-        candidate = where((term == best) | ((term != term) & (best != best)), rank(point), _NO_POSITION)
+        term, best = self._term(point), point.at(result, self.map)
+        wins = (term == best) | ((term != term) & (best != best))
+        if must_beat_init:
+            wins &= term != point.at(self.init, self.map)
         start = self.sweep.filled(_NO_POSITION, self.sweep.shape(self.result), INDEX)
-        (first,) = point.finish([candidate], [start], self.kept, "arith.minsi")
+        (first,) = point.finish([where(wins, rank(point), _NO_POSITION)], [start], self.kept, "arith.minsi")
         if self.sweep.wants(self.init):
             to_init = self._each_row(lambda g, at: where(at == _NO_POSITION, g, 0), self.gradient, first)
             self.sweep.send(self.init, to_init)

@@ -218,7 +218,10 @@ def test_a_backward_pass_is_an_ordinary_function(name):
     module = tw.parse(PROGRAMS[name])
     differentiate(module.entry())
     module.verify()
-    assert tw.parse(str(module)).entry().symbol.endswith("_backward")
+    floats = [
+        arg.type for arg in tw.parse(PROGRAMS[name]).entry().args if arg.is_tensor and arg.element.is_float
+    ]
+    assert [result.type for result in tw.parse(str(module)).entry().returned] == floats
 
 
 AWKWARD = [[1, 3, 3, 0, 3], [0, 2, 0, 1, 5], [2, NAN, 4, NAN, 1], [-INF] * 5, [2, 3, 0, 1, 4]]
@@ -246,6 +249,12 @@ def test_max_pooling_gives_the_gradient_to_the_first_of_equals(device):
     p.line(f"%window = tensor.empty() : {p.tensor('window', 'k')}").max("y", "io", "x[i, 2 * o + k], window")
     x = torch.tensor(AWKWARD[:2], dtype=torch.float64, device=device)
     assert_same_gradients(tw.compile(p.returning("y")), [x], lambda x: F.max_pool1d(x, 3, 2))
+
+
+def test_the_max_of_rounded_terms_finds_its_term(device):
+    body = "%t = arith.mulf %a, %a; %r = arith.maximumf %t, %out"
+    kernel = tw.compile(Program("f16", i=3, j=5).arg("x", "ij").op("y", "i", "x", body, "low").returning("y"))
+    assert_same_gradients(kernel, random_arguments(kernel, device), lambda x: x.square().amax(1))
 
 
 def test_a_branch_that_is_not_taken_sends_no_nan(device):
