@@ -123,10 +123,14 @@ def _checked_tensor(parameter: Value, arg: Any, runs: bool, traced: bool) -> tor
         return arg
     if not has_memory(arg):
         raise _mismatch(parameter, "is a wrapper or a traced tensor, with no memory of its own")
-    if runs and forward_ad.unpack_dual(arg).tangent is not None:  # type: ignore[no-untyped-call]
-        help = "use reverse mode: backward(), or torch.autograd.grad"
-        raise _mismatch(parameter, "has a tangent, and a kernel has no forward-mode derivative", help)
     return arg.resolve_neg() if arg.dtype == dtype else arg.resolve_neg().view(dtype)
+
+
+def refuse_tangents(function: Function, args: Sequence[Any]) -> None:
+    for parameter, arg in zip(function.args, args, strict=False):
+        if torch.is_tensor(arg) and forward_ad.unpack_dual(arg).tangent is not None:  # type: ignore[no-untyped-call]
+            help = "use reverse mode: backward(), or torch.autograd.grad"
+            raise _mismatch(parameter, "has a tangent, and a kernel has no forward-mode derivative", help)
 
 
 def has_memory(tensor: torch.Tensor) -> bool:

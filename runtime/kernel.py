@@ -23,6 +23,7 @@ from tilewright.runtime.arguments import (
     default_device,
     device_of,
     has_memory,
+    refuse_tangents,
 )
 from tilewright.runtime.autograd import Gradient
 from tilewright.runtime.cache import digest
@@ -157,6 +158,8 @@ class Kernel:
 
     def recorded(self, args: Sequence[Any]) -> Sequence[Any] | None:
         """The results of a call that is sharded, or that autograd must see. None for any other."""
+        if forward_ad._current_level >= 0:
+            refuse_tangents(self.function, args)
         if _is_sharded(args):
             from tilewright.runtime.sharding import call_sharded
 

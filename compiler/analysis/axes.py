@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from tilewright.compiler.analysis.reductions import single_combiner
 from tilewright.compiler.analysis.sizes import Sizes
-from tilewright.compiler.ir.builder import Builder
+from tilewright.compiler.ir.builder import Builder, static_shape
 from tilewright.compiler.ir.core import Index, Op, Value
 from tilewright.compiler.ir.ops import Function, Slice, Structured, constant_of, counted_loops
 from tilewright.compiler.ir.types import INDEX
@@ -192,7 +192,12 @@ def _resize(op: Op, link: Link, length: Index) -> None:
         along = [map.positions.index(loop) if loop in map.positions else None for map in op.maps]
     else:
         along = [dims.get(operand) for operand in op.operands]
-    for position, (operand, dim) in enumerate(zip(list(op.operands), along, strict=True)):
+    if "sizes" in op.static_lists:
+        fixed, lists = op.fixed_operands, op.lists
+        lists["sizes"][dims[op.whole if isinstance(op, Slice) else op.result]] = length
+        op.static_lists = {key: static_shape(entries) for key, entries in lists.items()}
+        op.set_operands([*fixed, *(e for entries in lists.values() for e in entries if isinstance(e, Value))])
+    for position, (operand, dim) in enumerate(zip(op.fixed_operands, along, strict=False)):
         if dim is not None and _is_uniform(operand):
             sizes = [
                 builder.value(builder.dim(operand, d)) if n is None else n
@@ -201,9 +206,3 @@ def _resize(op: Op, link: Link, length: Index) -> None:
             sizes[dim] = builder.value(length)
             empty, fill = builder.empty(sizes, operand.element), operand.defined_by("linalg.fill")
             op.set_operand(position, builder.fill(fill.operands[0], empty) if fill else empty)
-    if "sizes" in op.static_lists:
-        lists = op.lists
-        lists["sizes"][dims[op.whole if isinstance(op, Slice) else op.result]] = length
-        op.replace(
-            builder.create(op.name, op.fixed_operands, [op.result.type], op.attrs, lists=lists).results
-        )

@@ -121,6 +121,10 @@ class _Reads:
 
         self._send_indexed(counted_loops(extract), varying, index)
 
+    def _extent(self, loop: int) -> Value:
+        builder = self.sweep.builder
+        return builder.value(builder.materialize(self.sweep.sizes.extents(self.op)[loop]))
+
     # Windows and strides: a transposed convolution
 
     def _solve(self, map: AffineMap) -> list[int] | None:
@@ -142,9 +146,8 @@ class _Reads:
                 slope, builder = _slope(index, loop), point.builder
                 rest = point.number(point.position(index - dim(loop) * slope))
                 distance = (point.number(builder.loop_index(loop)) - rest) * (1 if slope > 0 else -1)
-                extent = self.sweep.builder.value(self.sweep.builder.materialize(point.extents[loop]))
                 position = builder.value(builder.compute(lambda x: x // abs(slope), distance.value))  # noqa: B023
-                tests += [distance >= 0, point.number(position) < point.number(extent)]
+                tests += [distance >= 0, point.number(position) < point.number(self._extent(loop))]
                 tests += [point.number(position) * abs(slope) == distance] if abs(slope) > 1 else []
                 point.moved[loop], point.extents[loop] = position, size
         point.exists = reduce(and_, tests)
@@ -159,25 +162,34 @@ class _Reads:
         self, loops: Sequence[int | None], varying: Sequence[set[int]], index: Callable[[Point, int], Number]
     ) -> None:
         """Dimension `d` is indexed by `loops[d]`, or else by `index`, which varies along `varying[d]`."""
-        extents = self.sweep.sizes.extents(self.op)
-        counted = {
-            d: loop
-            for d, loop in enumerate(loops)
-            if loop is not None and loops.index(loop) == d and extents[loop] == self.shape[d]
-        }
+        counted = {d: loop for d, loop in enumerate(loops) if loop is not None and loops.index(loop) == d}
         indexed = [d for d in range(self.tensor.rank) if d not in counted]
-        updates = sorted({loop for d in indexed for loop in varying[d]})
-        if updates and set(updates).isdisjoint(counted.values()):
-            self.sweep.send(self.tensor, self._by_scattering(counted, indexed, updates, index))
-        else:
+        updates = {loop for d in indexed for loop in varying[d]}
+        if not updates or not updates.isdisjoint(counted.values()):
             self.sweep.send(self.tensor, self._by_comparing(counted, indexed, index))
+            return
+        for d in self._partly_counted(counted):
+            indexed.append(d)
+            updates.add(counted.pop(d))
+        self.sweep.send(self.tensor, self._by_scattering(counted, indexed, sorted(updates), index))
+
+    def _partly_counted(self, counted: dict[int, int]) -> list[int]:
+        """The dimensions that may be longer than the loop which indexes them."""
+        extents = self.sweep.sizes.extents(self.op)
+        return [d for d, loop in counted.items() if extents[loop] != self.shape[d]]
 
     def _by_comparing(
         self, counted: dict[int, int], indexed: Sequence[int], index: Callable[[Point, int], Number]
     ) -> Value:
         """Each element looks for the reads of its own row that hit it. This fuses as any generic does."""
         point, loops = Point(self.sweep, self.op), dict(counted)
+        for d in self._partly_counted(counted):
+            loop, position = loops[d], point.builder.loop_index(loops[d])
+            is_run = point.number(position) < point.number(self._extent(loop))
+            point.exists = is_run & point.exists if point.exists else is_run
+            point.moved[loop], point.extents[loop] = position, self.shape[d]
         share = point.gradients(self.seeds)[self.value]
+        share = where(point.exists, share, 0) if point.exists else share
         for d in indexed:
             loops[d] = len(point.extents)
             point.extents.append(self.shape[d])

@@ -136,6 +136,14 @@ PROGRAMS = {
     .arg("ids", "n", "i64")
     .op("y", "n", "ids", LOOKUP.format("%at, %at"))
     .returning("y"),
+    "gather_in_some_rows": rows(m=2)
+    .arg("ids", "m", "i64")
+    .op("y", "m", "ids", "%i = linalg.index 0 : index; " + LOOKUP.format("%i, %at"))
+    .returning("y"),
+    "embedding_of_some_columns": rows(n=4, k=2)
+    .arg("ids", "n", "i64")
+    .op("y", "nk", "ids", "%j = linalg.index 1 : index; " + LOOKUP.format("%at, %j"))
+    .returning("y"),
     "running_sum": raw(f"%x: {V}", V, SCAN.format("true", "addf")),
     "exclusive_running_sum": raw(f"%x: {V}", V, SCAN.format("false", "addf")),
     "views": raw(

@@ -49,6 +49,8 @@ def dtensors():
     compare(mesh, programs.cross_entropy(), [(3, 5), torch.tensor([4, 0, 2])], [rows, copies], Partial())
     compare(init_device_mesh("cpu", (1, 2)), programs.attention(), [(2, 4, 3)] * 3, [rows] * 3, rows)
     x = torch.ones(2, 4)
+    compiled = torch.compile(tw.compile(SOFTMAX), backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(compiled(distribute_tensor(x, mesh, [rows])).full_tensor(), x / 4)
     with pytest.raises(tw.ArgumentError, match="argument 2 must be a DTensor"):
         tw.compile(ADD)(distribute_tensor(x, mesh, [rows]), x)
 

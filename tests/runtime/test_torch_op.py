@@ -112,6 +112,8 @@ def test_a_tangent_is_refused_rather_than_dropped(device):
     kernel(x)
     with forward_ad.dual_level(), pytest.raises(tw.ArgumentError, match="no forward-mode derivative"):
         kernel(forward_ad.make_dual(x, x))
+    with pytest.raises(tw.ArgumentError, match="no forward-mode derivative"):
+        torch.func.jvp(kernel, (x,), (x,))
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
