@@ -21,7 +21,7 @@ import typer
 import tilewright as tw
 from benchmarks import rows, tables
 from benchmarks.rows import Row
-from benchmarks.workloads import BY_NAME, SOFTMAX_SWEEP, WORKLOADS
+from benchmarks.workloads import BY_NAME, SOFTMAX_SWEEP, STEPS, WORKLOADS
 from benchmarks.workloads.workload import Workload
 from tilewright.runtime import timing
 from tilewright.runtime.arguments import default_device
@@ -30,7 +30,7 @@ from tilewright.runtime.launch import gpu_name, is_gpu
 
 DOCS = Path(__file__).parents[1] / "docs" / "benchmarks.md"
 _CACHES = ("TILEWRIGHT_CACHE_DIR", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
-_SAME_IN_EVERY_SHARD = ("measured", "sweep", "tuned", "gpu", "target", "torch", "triton")
+_SAME_IN_EVERY_SHARD = ("measured", "sweep", "backend", "tuned", "gpu", "target", "torch", "triton")
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
@@ -39,6 +39,9 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 def main(
     patterns: Annotated[list[str] | None, typer.Argument(help="Globs over workload names.")] = None,
     sweep: Annotated[bool, typer.Option("--sweep", help="Softmax over row lengths 16 to 1M.")] = False,
+    backend: Annotated[
+        bool, typer.Option("--backend", help="Through torch.compile too, with models.")
+    ] = False,
     shard: Annotated[str, typer.Option(metavar="K/N", help="Every Nth workload, from the Kth.")] = "1/1",
     tune: Annotated[bool, typer.Option("--tune", help="Tuned kernels against max-autotune.")] = False,
     target: Annotated[str | None, typer.Option(help="Only compile, for this GPU.")] = None,
@@ -54,13 +57,15 @@ def main(
     if merge:
         results = _merged([json.loads(path.read_text(encoding="utf-8")) for path in merge])
     else:
-        chosen = _chosen(SOFTMAX_SWEEP if sweep else WORKLOADS, patterns or ["*"], shard)
+        offered = SOFTMAX_SWEEP if sweep else (*WORKLOADS, *STEPS) if backend else WORKLOADS
+        chosen = _chosen(offered, patterns or ["*"], shard)
         measuring = target is None and is_gpu(default_device())
         with _measuring(tune) if measuring else _compiling(target, inductor) as (results, figures):
-            results |= {"sweep": sweep, "torch": torch.__version__, "triton": triton.__version__}
+            results |= {"sweep": sweep, "backend": backend}
+            results |= {"torch": torch.__version__, "triton": triton.__version__}
             for position, workload in enumerate(chosen, 1):
                 print(f"[{position}/{len(chosen)}] {workload.name}", file=sys.stderr)
-                results.setdefault("workloads", []).append(figures(workload))
+                results.setdefault("workloads", []).append(figures(workload, backend=backend))
                 _save(results, output)  # so that a run that is cut short leaves what it has
     _save(results, output)
     print(tables.markdown(results), end="")
@@ -70,7 +75,7 @@ def main(
         importlib.import_module("benchmarks.plot").plot(results, plot)
     elif plot:
         print("nothing was measured, so there is no plot", file=sys.stderr)
-    if any("error" in row for row in results["workloads"]):
+    if any(map(rows.has_failed, results["workloads"])):
         raise typer.Exit(1)
 
 
@@ -86,7 +91,7 @@ def _chosen(workloads: Sequence[Workload], patterns: Sequence[str], shard: str) 
 
 
 @contextlib.contextmanager
-def _compiling(target: str | None, inductor: bool) -> Iterator[tuple[Row, Callable[[Workload], Row]]]:
+def _compiling(target: str | None, inductor: bool) -> Iterator[tuple[Row, Callable[..., Row]]]:
     try:
         name = known_target(target or DEFAULT_TARGET).name
     except tw.Error as error:
@@ -96,7 +101,7 @@ def _compiling(target: str | None, inductor: bool) -> Iterator[tuple[Row, Callab
 
 
 @contextlib.contextmanager
-def _measuring(tune: bool) -> Iterator[tuple[Row, Callable[[Workload], Row]]]:
+def _measuring(tune: bool) -> Iterator[tuple[Row, Callable[..., Row]]]:
     """With empty caches, so that each first call compiles."""
     with (
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
@@ -114,7 +119,7 @@ def _merged(shards: Sequence[Row]) -> Row:
         if len({shard.get(key) for shard in shards}) > 1:
             raise typer.BadParameter(f"the files differ in {key!r}")
     found = {row["workload"]: row for shard in shards for row in shard["workloads"]}
-    ordered = [found[w.name] for w in (*WORKLOADS, *SOFTMAX_SWEEP) if w.name in found]
+    ordered = [found[w.name] for w in (*WORKLOADS, *STEPS, *SOFTMAX_SWEEP) if w.name in found]
     return {**shards[0], "workloads": ordered}
 
 
@@ -126,7 +131,7 @@ def _save(results: Row, output: Path | None) -> None:
 def _update_docs(results: Row) -> None:
     """Replace the table of this kind of run, which two comments enclose, or else add one at the end."""
     kind = ("tuned" if results["tuned"] else "measured") if results["measured"] else results["target"]
-    name = f"{kind} sweep" if results["sweep"] else kind
+    name = " ".join([kind, *(flag for flag in ("sweep", "backend") if results.get(flag))])
     start, end = f"<!-- {name} -->\n", f"<!-- end of {name} -->\n"
     before, found, rest = DOCS.read_text(encoding="utf-8").partition(start)
     heading = "" if found else f"\n## Results: {name}\n\n"

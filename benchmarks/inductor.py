@@ -59,6 +59,16 @@ class _Generated(BaseException):
     """Carries a plan out of the compiler, which would wrap an ordinary exception."""
 
 
+def plan_from_meta(function: Callable[..., Any], args: Sequence[torch.Tensor]) -> Plan:
+    """For a function that runs autograd, which needs a real device: both passes become one graph."""
+    traced = make_fx(function, tracing_mode="fake")(*args)
+    for node in traced.graph.nodes:
+        if "device" in node.kwargs:
+            node.update_kwarg("device", torch.device("cuda", 0))
+    traced.recompile()
+    return plan(traced, args)
+
+
 def plan(function: Callable[..., Any], args: Sequence[torch.Tensor]) -> Plan:
     """Only the arguments' shapes and types matter."""
     if not torch.version.cuda:
@@ -118,6 +128,8 @@ def _stop_after_codegen(graph: Any) -> NoReturn:
 def _traffic_bytes(graph: Any) -> int:
     """Inductor's own count caps a buffer at 1e9 elements, and charges a gather for all of its source."""
 
+    tuples = {name for name, buffer in graph.name_to_buffer.items() if not buffer.has_tensor_output()}
+
     def size(accesses: Iterable[Any]) -> int:
         touched: collections.Counter[str] = collections.Counter()
         for access in accesses:
@@ -128,6 +140,7 @@ def _traffic_bytes(graph: Any) -> int:
         return sum(
             min(count, int(graph.get_numel(name))) * graph.get_dtype(name).itemsize
             for name, count in touched.items()
+            if name not in tuples
         )
 
     nodes = graph.scheduler.nodes

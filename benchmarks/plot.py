@@ -12,7 +12,7 @@ from matplotlib.ticker import PercentFormatter
 from benchmarks.rows import OURS, Row
 from benchmarks.tables import PEERS, best_times
 
-_MARKERS = "osDv^P*"
+_MARKERS = "osDv^P*X"
 
 
 def plot(results: Row, path: Path) -> None:

@@ -11,13 +11,13 @@ import torch
 
 import tilewright as tw
 from benchmarks import inductor
-from benchmarks.workloads.workload import Expectation, Function, Workload
+from benchmarks.workloads.workload import Expectation, Function, Problem, Workload
 from tilewright.runtime import timing
 from tilewright.runtime.kernel import Kernel
 
 Row = dict[str, Any]
 
-OURS, COMPILE = "tilewright", "torch.compile"
+OURS, BACKEND, COMPILE = "tilewright", "backend", "torch.compile"
 BASELINES = ("eager", "ATen", COMPILE)  # ATen is eager's own kernel, where autograd would call one
 _REASON_LENGTH = 160
 
@@ -30,16 +30,27 @@ class Rates:
     matmul_flops_per_second: float
 
 
-def modelled(workload: Workload, target: str | None, with_inductor: bool) -> Row:
-    args = workload.arguments("meta")
-    row = _named(workload) | _attempt(lambda: _planned(tw.compile(workload.text, target=target), args))
+def modelled(workload: Workload, target: str | None, with_inductor: bool, backend: bool = False) -> Row:
+    problem, args, row = workload.problem, workload.arguments("meta"), _named(workload)
+    if problem.linalg:
+        row |= _attempt(lambda: _planned(tw.compile(workload.text, target=target), args))
+    if backend:
+        row[BACKEND] = _attempt(lambda: _planned_by_backend(problem, args, target))
     if with_inductor:
-        row["inductor"] = _attempt(lambda: vars(inductor.plan(workload.problem.pytorch, args)))
+        plan = inductor.plan if problem.linalg else inductor.plan_from_meta
+        row["inductor"] = _attempt(lambda: vars(plan(problem.step(), args)))
     return row
 
 
-def measured(workload: Workload, device: torch.device, rates: Rates, tune: bool) -> Row:
-    return _named(workload) | _attempt(lambda: _measured(workload, device, rates, tune))
+def measured(
+    workload: Workload, device: torch.device, rates: Rates, tune: bool, backend: bool = False
+) -> Row:
+    return _named(workload) | _attempt(lambda: _measured(workload, device, rates, tune, backend))
+
+
+def has_failed(row: Row) -> bool:
+    """A peer's failure does not count."""
+    return any("error" in figures for figures in (row, row.get("times", row).get(BACKEND, {})))
 
 
 def _named(workload: Workload) -> Row:
@@ -73,31 +84,56 @@ def _planned(kernel: Kernel, args: list[torch.Tensor]) -> Row:
     }
 
 
-def _measured(workload: Workload, device: torch.device, rates: Rates, tune: bool) -> Row:
-    problem, text = workload.problem, workload.text
+def _through_backend(problem: Problem, **options: Any) -> Function:
+    compiled = torch.compile(problem.pytorch, backend="tilewright", dynamic=False, options=options)
+    return problem.step(compiled)
+
+
+def _planned_by_backend(problem: Problem, args: list[torch.Tensor], target: str | None) -> Row:
+    """An op that is left to torch counts as one launch, which moves each of its tensors once."""
+    torch.compiler.reset()
+    with tw.record_graphs() as graphs:
+        _through_backend(problem, target=target)(*args)
+    ours = [each for graph in graphs for region in graph.regions for each in region.explain().launches]
+    kept = [op for graph in graphs for op in graph.kept]
+    return {
+        "launches": len(ours) + len(kept),
+        "left_to_torch": len(kept),
+        "traffic_bytes": sum(each.traffic_bytes for each in ours) + sum(op.traffic_bytes for op in kept),
+        "spill_bytes": max((each.spill_bytes for each in ours), default=0),
+    }
+
+
+def _measured(workload: Workload, device: torch.device, rates: Rates, tune: bool, backend: bool) -> Row:
+    problem = workload.problem
     expectation = Expectation(problem, workload.arguments(device))
     # CUDA graphs would copy every argument, and are as open to the other contenders.
     mode = "max-autotune-no-cudagraphs" if tune else None
     builders: dict[str, Callable[[], Function]] = {
-        OURS: lambda: tw.compile(text, tune=tune),
-        "eager": lambda: problem.pytorch,
-        COMPILE: lambda: torch.compile(problem.pytorch, dynamic=False, mode=mode),
+        **({OURS: lambda: tw.compile(workload.text, tune=tune)} if problem.linalg else {}),
+        **({BACKEND: lambda: _through_backend(problem, tune=tune)} if backend else {}),
+        "eager": problem.step,
+        COMPILE: lambda: problem.step(torch.compile(problem.pytorch, dynamic=False, mode=mode)),
         **{name: partial(peer, device) for name, peer in problem.peers.items()},
     }
     times = {
         name: _attempt(partial(_timed, build, partial(workload.arguments, device), expectation))
         for name, build in builders.items()
     }
-    if "error" in times[OURS]:
-        return {**times[OURS], "times": times}
+    ours = times[OURS if problem.linalg else BACKEND]
+    if "error" in ours:
+        return {**ours, "times": times}
 
-    row: Row = _planned(tw.compile(text, tune=tune), workload.arguments("meta")) | {"times": times}
+    row: Row = {"times": times}
+    if walls := [times[name]["wall"] for name in BASELINES if "wall" in times.get(name, {})]:
+        row["speedup"] = min(walls) / ours["wall"]
+    if not problem.linalg:
+        return row
+    row |= _planned(tw.compile(workload.text, tune=tune), workload.arguments("meta"))
     floors = {"floor": 0, "two_read_floor": problem.reread_bytes} if problem.reread_bytes else {"floor": 0}
     for name, more_bytes in floors.items():
         moving = (row["least_bytes"] + more_bytes) / rates.copy_bytes_per_second
         row[name] = max(moving, problem.flops / rates.matmul_flops_per_second)
-    if walls := [times[name]["wall"] for name in BASELINES if "wall" in times.get(name, {})]:
-        row["speedup"] = min(walls) / times[OURS]["wall"]
     return row
 
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from benchmarks.rows import COMPILE, OURS, Row
+from benchmarks.rows import BACKEND, COMPILE, OURS, Row
 from tilewright.runtime.report import format_bytes
 
 Columns = Mapping[str, Callable[[Row], object]]
 """A cell whose figure is missing raises KeyError, and is left blank."""
 
-PEERS = (OURS, "eager", "ATen", COMPILE, "Liger", "SDPA", "Flex")
+PEERS = (OURS, BACKEND, "eager", "ATen", COMPILE, "Liger", "SDPA", "Flex")
 
 
 def best_times(row: Row, peer: str) -> Row:
@@ -46,9 +46,20 @@ _MODELLED: Columns = {
     "Registers": lambda row: row["registers"],
     "Spill B": lambda row: row["spill_bytes"],
 }
+_THROUGH_BACKEND: Columns = {
+    "Launches": lambda row: row[BACKEND]["launches"],
+    "Of which torch's": lambda row: row[BACKEND]["left_to_torch"],
+    "From MLIR": _MODELLED["Launches"],
+    "Inductor's": _MODELLED["Inductor's launches"],
+    "Traffic": lambda row: format_bytes(row[BACKEND]["traffic_bytes"]),
+    "Over MLIR's": lambda row: f"{row[BACKEND]['traffic_bytes'] / row['traffic_bytes']:.2f}x",
+    "Over Inductor's": lambda row: f"{row[BACKEND]['traffic_bytes'] / row['inductor']['traffic_bytes']:.2f}x",
+    "Spill B": lambda row: row[BACKEND]["spill_bytes"],
+}
 _GPU_TIMES: Columns = {
     "Sizes": _MODELLED["Sizes"],
     **{peer: _microseconds(peer, "gpu") for peer in PEERS},
+    "Backend over MLIR": lambda row: f"{best_times(row, BACKEND)['gpu'] / best_times(row, OURS)['gpu']:.2f}x",
     "Floor": lambda row: f"{row['floor'] * 1e6:,.1f}",
     "Share of floor": _share("floor"),
     "Of two-read floor": _share("two_read_floor"),
@@ -57,6 +68,7 @@ _WALL_TIMES: Columns = {
     **{peer: _microseconds(peer, "wall") for peer in PEERS},
     "Speedup": lambda row: f"{row['speedup']:.2f}x",
     "First call, s": lambda row: f"{best_times(row, OURS)['first_call']:.2f}",
+    "The backend's, s": lambda row: f"{best_times(row, BACKEND)['first_call']:.2f}",
     f"{COMPILE}'s, s": lambda row: f"{best_times(row, COMPILE)['first_call']:.2f}",
 }
 
@@ -68,7 +80,7 @@ def markdown(results: Row) -> str:
         parts = list(_measured(results, versions))
     else:
         heading = f"NOT MEASURED: compiled for {results['target']} with {versions}, and not run."
-        parts = [heading, _table(_MODELLED, rows)]
+        parts = [heading, _table(_THROUGH_BACKEND if results.get("backend") else _MODELLED, rows)]
     if reasons := [f"- {who} on {', '.join(names)}: {why}" for (who, why), names in _blanks(rows).items()]:
         parts += ["Blanks:", "\n".join(reasons)]
     return "\n\n".join(parts) + "\n"
@@ -97,7 +109,8 @@ def _blanks(rows: Sequence[Row]) -> dict[tuple[str, str], list[str]]:
     """The workloads on which each contender failed, by reason."""
     failed: dict[tuple[str, str], list[str]] = {}
     for row in rows:
-        for who, figures in {**row.get("times", {}), OURS: row, "Inductor": row.get("inductor", {})}.items():
+        planned = {BACKEND: row.get(BACKEND, {}), "Inductor": row.get("inductor", {})}
+        for who, figures in {**planned, **row.get("times", {}), OURS: row}.items():
             if "error" in figures:
                 failed.setdefault((who, figures["error"]), []).append(f"`{row['workload']}`")
     return failed

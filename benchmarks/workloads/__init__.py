@@ -1,6 +1,6 @@
 """The workloads: each an idiomatic PyTorch function, its linalg text, and sizes typical of real models."""
 
-from benchmarks.workloads import contractions, losses, norms, softmaxes
+from benchmarks.workloads import contractions, losses, norms, softmaxes, steps
 from benchmarks.workloads.workload import Workload
 
 WORKLOADS = (
@@ -36,7 +36,15 @@ WORKLOADS = (
     Workload("linear_gelu", contractions.linear_gelu, (16384, 1024, 4096), (21, 40, 48)),
     Workload("linear_cross_entropy", losses.linear_cross_entropy, (8192, 4096, 128256), (21, 40, 88)),
 )
-BY_NAME = {workload.name: workload for workload in WORKLOADS}
+_LLAMA, _SMALL_LLAMA = (4, 4096, 14336, 128, 32000), (1, 64, 48, 16, 40)
+STEPS = (
+    Workload("attention_softcap_training", steps.softcap_attention, (2, 16, 8, 2048, 128), (1, 4, 2, 40, 16)),
+    Workload("gpt2_training", steps.gpt2_training, (16, 1024, 12, 768, 64, 50257), (2, 8, 1, 32, 16, 41)),
+    Workload("llama_training", steps.llama_training, (4, 2048, *_LLAMA), (2, 8, *_SMALL_LLAMA)),
+    Workload("llama_decoding", steps.llama_decoding, (8, 2048, *_LLAMA), (2, 24, *_SMALL_LLAMA)),
+)
+"""These run only through the `torch.compile` backend."""
+BY_NAME = {workload.name: workload for workload in (*WORKLOADS, *STEPS)}
 
 _SWEEP_ELEMENTS = 1 << 27
 SOFTMAX_SWEEP = tuple(

@@ -40,15 +40,28 @@ class Input:
 
 @dataclass(frozen=True)
 class Problem:
-    """One computation at one size, written twice."""
+    """One computation at one size, in PyTorch and, unless it is a whole model, in linalg."""
 
     inputs: Mapping[str, Input]
     pytorch: Function
-    linalg: Callable[..., Tensor | Sequence[Tensor]]
+    linalg: Callable[..., Tensor | Sequence[Tensor]] | None
     flops: int = 0  # that its matmuls cannot avoid
     reread_bytes: int = 0  # of inputs that fit in no cache, and that any schedule reads a second time
     peers: Mapping[str, Callable[[torch.device], Function]] = field(default_factory=dict)
     """Other implementations, each built on demand, which may raise ImportError."""
+    trains: bool = False  # a step also finds the gradient of every float input
+
+    def step(self, forward: Function | None = None) -> Function:
+        """All that is timed, around the PyTorch function or a compiled form of it."""
+        forward = forward or self.pytorch
+
+        def with_gradients(*args: torch.Tensor) -> tuple[torch.Tensor, ...]:
+            leaves = [arg.detach().requires_grad_(arg.is_floating_point()) for arg in args]
+            result = forward(*leaves)
+            floats = [leaf for leaf in leaves if leaf.requires_grad]
+            return result.detach(), *torch.autograd.grad(result, floats, result.detach())
+
+        return with_gradients if self.trains else forward
 
 
 @dataclass(frozen=True)
@@ -64,6 +77,7 @@ class Workload:
 
     @property
     def text(self) -> str:
+        assert self.problem.linalg, self.name
         types = {name: (given.shape, given.element) for name, given in self.problem.inputs.items()}
         return function_text(self.name, self.problem.linalg, types)
 
@@ -86,8 +100,8 @@ class Expectation:
     """
 
     def __init__(self, problem: Problem, args: Sequence[torch.Tensor]) -> None:
-        self._exact = _listed(problem.pytorch(*(a.float() if a.is_floating_point() else a for a in args)))
-        eager = _listed(problem.pytorch(*args))
+        self._exact = _listed(problem.step()(*(a.float() if a.is_floating_point() else a for a in args)))
+        eager = _listed(problem.step()(*args))
         self._types = [(result.shape, result.dtype) for result in eager]
         self._tolerances = [
             max(_LEAST_TOLERANCE, torch.finfo(result.dtype).eps, 3 * _worst_error(result, exact))

@@ -65,6 +65,7 @@ class Assembly:
         self._reads = {step: self._inlined_and_inputs(step) for step in partition.steps if step.is_ours}
         wanted = [s.nodes[0].all_input_nodes for s in partition.steps if not s.is_ours]
         wanted += [inputs for _, inputs in self._reads.values()]
+        self._returned = set(map(partition.stored, module.graph.output_node().all_input_nodes))
         self._stored = {partition.stored(node) for nodes in wanted for node in nodes}
 
         # One list that is emptied, so that a backward pass frees each saved tensor after its last use.
@@ -150,13 +151,17 @@ class Assembly:
         text = str(translation.finish(_name(nodes), results))
         kernel = _kernel(text, self._settings)
         call = self._graph.call_function(_caller(kernel), tuple(arguments))
-        for position, (node, order) in enumerate(orders.items()):
+        for position, node in enumerate(orders):
             result = (
                 self._graph.call_function(operator.getitem, (call, position))
                 if orders.keys() != {node}
                 else call
             )
-            self._twins[node] = self._restrided(result, example(node))
+            result = self._restrided(result, example(node))
+            # Autograd would forbid the caller to write to a view.
+            self._twins[node] = (
+                self._graph.call_method("detach", (result,)) if node in self._returned else result
+            )
 
         def describe() -> Region:
             examples = [_meta(node, device) for node in inputs]
@@ -179,8 +184,7 @@ class Assembly:
         layout = (
             [self._size(size_of(n)) for n in numbers] for numbers in (expected.shape, expected.stride())
         )
-        # Not as a view, which autograd would forbid the caller to write to.
-        return self._graph.call_method("as_strided_", (result, *layout))
+        return self._graph.call_method("as_strided", (result, *layout))
 
 
 def _caller(kernel: Kernel) -> Callable[..., Any]:

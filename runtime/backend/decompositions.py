@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._decomp import core_aten_decompositions, get_decompositions
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 aten = torch.ops.aten
 Table = dict[Any, Callable[..., Any]]
@@ -55,6 +56,24 @@ def _split(x: Tensor, sizes: Sequence[int], dim: int = 0) -> list[Tensor]:
     return parts
 
 
+def _as_view(x: Tensor, size: Sequence[int], stride: Sequence[int], offset: int | None = None) -> Any:
+    """torch's decomposition of group norm spells a reshape this way."""
+
+    def is_dense(sizes: Sequence[int], strides: Sequence[int]) -> bool:
+        steps = (strides[d] == math.prod(sizes[d + 1 :]) for d in range(len(sizes)))
+        return all(
+            statically_known_true(n == 1) or statically_known_true(s)
+            for n, s in zip(sizes, steps, strict=True)
+        )
+
+    is_whole = offset is None and statically_known_true(x.numel() == math.prod(size))
+    return (
+        x.view(size)
+        if is_whole and is_dense(x.shape, x.stride()) and is_dense(size, stride)
+        else NotImplemented
+    )
+
+
 def _nll_loss_backward(
     grad: Tensor,
     x: Tensor,
@@ -73,13 +92,15 @@ def _nll_loss_backward(
     return torch.where(is_target, torch.where(counts, scale, 0)[..., None], 0).view(x.shape)
 
 
-# No op that is lowered has several results.
 _OURS: Table = {
+    # No op that is lowered has several results.
     aten.var_mean.correction: _variance_and_mean,
     aten.var.correction: _variance,
     aten.max.dim: lambda x, dim, keepdim=False: (x.amax(dim, keepdim), _ordered(x).argmax(dim, keepdim)),
     aten.min.dim: lambda x, dim, keepdim=False: (x.amin(dim, keepdim), _ordered(x).argmin(dim, keepdim)),
     aten.split_with_sizes.default: _split,
+    # These would stay in torch.
+    aten.as_strided.default: _as_view,
     aten.nll_loss_backward.default: _nll_loss_backward,
 }
 

@@ -88,7 +88,7 @@ def _constant(emitter: Emitter, tensor: torch.Tensor) -> Tensor:
     if tensor.is_meta:
         raise CompileError("cannot export a function that holds a meta tensor: pass it as an argument")
     spec, data = Spec.of(tensor), tensor.detach().cpu().contiguous()
-    dense = Dense(spec.type, ctypes.string_at(data.data_ptr(), data.nbytes))
+    dense = Dense(spec.type, data=ctypes.string_at(data.data_ptr(), data.nbytes))
     return emitter.typed(
         emitter.builder.create("arith.constant", (), [spec.type], {"value": dense}).result, spec
     )

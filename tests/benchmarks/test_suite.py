@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 import tilewright as tw
 from benchmarks import __main__ as suite
 from benchmarks import compile_time, inductor, rows
-from benchmarks.workloads import BY_NAME, SOFTMAX_SWEEP, WORKLOADS
+from benchmarks.workloads import BY_NAME, SOFTMAX_SWEEP, STEPS, WORKLOADS
 from benchmarks.workloads.workload import Expectation
 from tests.support.programs import ROOT
 from tilewright.runtime import timing
@@ -52,6 +52,7 @@ def timed(monkeypatch):
     monkeypatch.setattr(suite, "default_device", lambda: CPU)
     monkeypatch.setattr(suite, "is_gpu", lambda device: True)
     monkeypatch.setattr(suite, "WORKLOADS", [workload.shrunk() for workload in WORKLOADS])
+    monkeypatch.setattr(suite, "STEPS", [workload.shrunk() for workload in STEPS])
     monkeypatch.setattr(suite, "SOFTMAX_SWEEP", [workload.shrunk() for workload in SOFTMAX_SWEEP])
     return functions
 
@@ -87,6 +88,22 @@ def test_inductors_figures_stand_beside_ours(tmp_path):
     assert "Inductor's launches" in subprocess.check_output(command, cwd=ROOT, text=True)
     (row,) = json.loads((tmp_path / "out").read_text())["workloads"]
     assert row["inductor"] == {"launches": 1, "traffic_bytes": row["least_bytes"]}
+
+
+def test_the_backends_launches_stand_beside_those_from_mlir(run):
+    output, results = run("*_router", "--backend", "--target", "sm_90", "--no-inductor")
+    (row,) = results["workloads"]
+    assert (row["backend"]["launches"], row["backend"]["traffic_bytes"]) == (1, row["traffic_bytes"])
+    assert "Over MLIR's" in output
+
+
+def test_a_measured_run_times_the_backend_and_the_models(timed, run):
+    output, results = run("softmax_router", "gpt2_training", "--backend")
+    softmax, model = results["workloads"]
+    assert {"tilewright", "backend"} <= softmax["times"].keys()
+    assert model["times"].keys() == {"backend", "eager", "torch.compile"}
+    assert model["speedup"] == pytest.approx(1)
+    assert "Backend over MLIR" in output
 
 
 def test_a_failure_in_inductor_is_a_blank_with_its_reason(run, monkeypatch):

@@ -40,3 +40,17 @@ def test_the_check_notices_an_error_in_small_values():
 @needs_mlir_opt
 def test_the_texts_are_valid_upstream():
     assert mlir_opt("".join(workload.text for workload in WORKLOADS)).count("func.func") == len(WORKLOADS)
+
+
+_QUICK = ("qk_norm_rope", "cross_entropy_gradient", "llama_decoding")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name in _QUICK else pytest.mark.slow) for name in BY_NAME]
+)
+def test_the_backend_matches_the_pytorch_function(name, device):
+    small = BY_NAME[name].shrunk()
+    torch.compiler.reset()
+    compiled = torch.compile(small.problem.pytorch, backend="tilewright", dynamic=False, fullgraph=True)
+    expectation = Expectation(small.problem, small.arguments(device))
+    expectation.check(small.problem.step(compiled)(*small.arguments(device)))

@@ -117,7 +117,9 @@ def _range(emitter: Emitter, out: Spec, start: Any, step: Any) -> Tensor:
 def _divide(x: Element, y: Element, rounding_mode: str | None = None) -> Element:
     if rounding_mode == "floor":
         return _floor_divide(x, y)
-    return (x / y).apply("math.trunc") if rounding_mode and x.type.is_float else x / y
+    if rounding_mode and x.type.is_float:  # the quotient is first rounded to its type
+        return (x.to(x.type.widened) / y.to(x.type.widened)).to(x.type).apply("math.trunc")
+    return x / y
 
 
 def _wraps(rest: Element, divisor: Element) -> Element:

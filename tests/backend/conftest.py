@@ -1,0 +1,9 @@
+import pytest
+import torch
+
+
+@pytest.fixture(autouse=True)
+def fresh_dynamo():
+    """A test sees its own graphs compiled, and no limit on recompiling is reached."""
+    torch.compiler.reset()
+    torch.manual_seed(0)

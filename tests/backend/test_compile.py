@@ -1,0 +1,242 @@
+"""`torch.compile` gives what eager mode gives, and says what it left to torch."""
+
+import math
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import tilewright as tw
+from tilewright.runtime.backend.placement import place
+
+
+def compiled(function, **options):
+    return torch.compile(function, backend="tilewright", fullgraph=True, **options)
+
+
+def check(function, *args, dynamic=False, **tolerances):
+    """Compares results, strides and the arguments afterwards. Returns the graph."""
+    ours, theirs = ([a.clone() if torch.is_tensor(a) else a for a in args] for _ in range(2))
+    with tw.record_graphs() as graphs:
+        torch.manual_seed(1)
+        found = compiled(function, dynamic=dynamic)(*ours)
+    torch.manual_seed(1)
+    torch.testing.assert_close(found, function(*theirs), equal_nan=True, check_stride=True, **tolerances)
+    torch.testing.assert_close(ours, theirs, equal_nan=True)
+    (graph,) = graphs
+    return graph
+
+
+def kept(graph):
+    return {op.op.split(".")[1]: op.reason for op in graph.kept}
+
+
+@pytest.fixture
+def randn(device):
+    return lambda *shape, **options: torch.randn(shape, device=device, **options)
+
+
+def test_the_backend_is_found_with_no_import():
+    code = "import torch; assert 'tilewright' in torch.compiler.list_backends()"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_types_are_promoted_as_in_torch(randn):
+    def mixed(half, whole, flag, wide):
+        return (
+            half * wide,
+            whole / 2,
+            whole + 0.5,
+            flag + flag,
+            whole > 1.5,
+            half + whole,
+            whole // -2,
+            whole.sum(),
+        )
+
+    args = randn(9, dtype=torch.bfloat16), (randn(9) * 5).int(), randn(9) > 0, randn(dtype=torch.float64)
+    assert not check(mixed, *args).kept
+
+
+def test_nan_comes_out_as_in_torch(device):
+    x = torch.tensor([[1, math.nan, math.inf, math.nan], [-math.inf] * 4, [0, 2, 2, -1]], device=device)
+    graph = check(
+        lambda x: (x.relu(), x.clamp(0, 1), x.sign(), *x.max(1), x.argmin(1), x.softmax(1), x != x), x
+    )
+    assert not graph.kept
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_results_have_eagers_strides(randn, dynamic):
+    def function(x, y):
+        return x * 2, x.contiguous(), y.t().exp(), (y + 1)[1:, ::2], y[:1].t().sin()
+
+    check(function, randn(2, 3, 4, 5).to(memory_format=torch.channels_last), randn(6, 7), dynamic=dynamic)
+
+
+def test_a_strided_result_can_be_written_under_autograd(randn):
+    x = randn(3, 4, requires_grad=True)
+    compiled(lambda x: x.t() + 1)(x).mul_(3).sum().backward()
+    torch.testing.assert_close(x.grad, torch.full_like(x, 3))
+
+
+def test_views_alias_and_copies_do_not(randn):
+    x = randn(4, 4)
+    view, copy, same = compiled(lambda x: (x[1], x.clone(), x.clone()))(x)
+    assert view.data_ptr() == x[1].data_ptr()
+    assert len({x.data_ptr(), copy.data_ptr(), same.data_ptr()}) == 3
+
+
+def test_inputs_are_mutated(randn):
+    def swap_and_scale(x, y):
+        old = x.clone()
+        x.copy_(y)
+        y.copy_(old)
+        x[1:, 0].mul_(2)
+        return old @ y + x
+
+    check(swap_and_scale, randn(4, 4), randn(4, 4))
+
+
+@pytest.mark.parametrize("reads_old", [False, True])
+def test_a_cache_is_updated_in_place_unless_its_old_contents_are_read(randn, device, reads_old):
+    def step(cache, at, row):
+        old = cache.sum(0) if reads_old else 0
+        cache[at] = row * 2
+        return cache.sum(0) + old
+
+    graph = check(step, randn(6, 4), torch.tensor([2], device=device), randn(1, 4))
+    assert kept(graph).keys() == ({"index_put", "copy_"} if reads_old else {"index_put_"})
+
+
+def test_zero_dimensional_and_empty_tensors(randn):
+    def function(scalar, empty):
+        joined = torch.cat([empty, scalar.expand(2, 3)])
+        return scalar.exp().sum(), scalar.softmax(0), empty + scalar, empty.sum(0), empty.mean(), joined
+
+    assert not check(function, randn(), randn(0, 3)).kept
+
+
+def test_a_graph_with_no_tensor_input(device):
+    assert not check(lambda: torch.arange(5, device=device)[:, None] > torch.ones(3, device=device)).kept
+
+
+def test_autocast(randn, device):
+    def function(x, weight):
+        return F.layer_norm(F.gelu(F.linear(x, weight)).float(), (8,)), F.linear(x, weight) * 2
+
+    with torch.autocast(device.type, torch.bfloat16):
+        check(function, randn(5, 16), randn(8, 16), rtol=2e-2, atol=2e-2)
+
+
+def test_one_graph_serves_every_size(randn):
+    def function(x, scale):
+        flat = x.flatten(0, 1) * scale / math.sqrt(x.shape[1])
+        return flat[1:-1].mean(0), torch.cat([x, x[:, -2:]], 1).softmax(1), x.var(1), flat.shape[0] + 1
+
+    ours = compiled(function, dynamic=True)
+    with tw.record_graphs() as graphs:
+        for shape, scale in (((3, 5, 7), 0.5), ((4, 9, 6), 1.5), ((5, 17, 3), -2.0)):
+            x = randn(*shape)
+            torch.testing.assert_close(ours(x, scale), function(x, scale))
+    assert len(graphs) == 1
+    assert "tensor<?x?x?xf32>" in graphs[0].regions[0].text
+
+
+def test_what_stays_in_torch_is_listed_with_its_reason(randn):
+    def function(x, weight):
+        y = F.conv2d(x.sin(), weight)
+        y = F.scaled_dot_product_attention(y, y, y) @ weight.new_ones(8, 8)
+        return torch.lgamma(y.abs() + torch.rand_like(y)) + (y > 0).to(torch.uint8)
+
+    graph = check(function, randn(1, 2, 8, 8), randn(2, 2, 1, 1), rtol=1e-3, atol=1e-3)
+    reasons = " ".join(kept(graph).values())
+    for reason in ("a convolution", "standard attention", "a matmul", "random", "no lowering", "torch.uint8"):
+        assert reason in reasons
+    assert "1 x aten.lgamma.default: it has no lowering" in str(graph)
+    assert any(__file__ in op.where for op in graph.kept)
+
+
+def test_random_numbers_are_drawn_in_eagers_order(randn):
+    def function(x):
+        first = torch.bernoulli(x.sigmoid())
+        return first + torch.rand_like(x) + x.sigmoid(), F.dropout(x, 0.5, training=False)
+
+    check(function, randn(50))
+
+
+def test_sizes_that_depend_on_data_stay_in_torch(randn):
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        graph = check(lambda x: (x * 2)[x > 0].exp().sum() + 1, randn(20))
+    assert "depends on the contents" in kept(graph)["exp"]
+
+
+def test_an_index_out_of_range_is_an_error():
+    with pytest.raises(tw.ExecutionError):
+        compiled(lambda table, rows: F.embedding(rows, table) + 1)(torch.ones(3, 4), torch.tensor([1, 3]))
+
+
+@pytest.mark.parametrize("batch", [(), (2, 3)], ids=["matrices", "batches"])
+def test_attention_in_plain_ops_saves_no_scores(randn, batch):
+    def attention(q, k, v):
+        position = torch.arange(q.shape[-2], device=q.device)
+        scores = (q @ k.mT).tanh().masked_fill(position > position[:, None], -math.inf)
+        return scores.softmax(-1) @ v
+
+    args = [randn(*batch, 40, 8, requires_grad=True) for _ in range(3)]
+    with tw.record_graphs() as graphs:
+        result = compiled(attention)(*args)
+        saved = [tensor.numel() for tensor in result.grad_fn.saved_tensors]
+        found = torch.autograd.grad(result.square().sum(), args)
+    expected = torch.autograd.grad(attention(*args).square().sum(), args)
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+    assert max(saved) <= args[0].numel()
+    assert [(len(graph.regions), graph.kept) for graph in graphs] == [(1, []), (1, [])]
+
+
+@pytest.mark.parametrize(
+    ("depth", "epilogue", "is_ours"), [(512, F.gelu, True), (512, torch.neg, False), (8192, F.gelu, False)]
+)
+def test_a_matmul_is_taken_for_an_activation_if_it_is_shallow(depth, epilogue, is_ours):
+    x = torch.empty(1024, depth, dtype=torch.bfloat16, device="meta")
+    with tw.record_graphs() as graphs:
+        compiled(lambda x, weight: epilogue(F.linear(x, weight)))(x, x.clone())
+    assert (not graphs[0].kept) == is_ours
+
+
+def test_equal_layers_share_kernels_and_a_norms_gradients_share_a_region():
+    layers = [m for _ in range(4) for m in (torch.nn.Linear(512, 512), torch.nn.LayerNorm(512))]
+    with tw.record_graphs() as graphs:
+        compiled(torch.nn.Sequential(*layers).to("meta"))(
+            torch.empty(64, 512, device="meta")
+        ).sum().backward()
+    forward, backward = graphs
+    assert len(forward.regions) == len(backward.regions) == 4
+    assert len({region.kernel for region in forward.regions[:3]}) == 1
+
+
+def test_a_gpus_graph_reads_cpu_scalars_and_leaves_cpu_work_to_torch():
+    with FakeTensorMode():
+        traced = make_fx(lambda x, scale: x * scale.exp())(torch.empty(4, device="cuda:0"), torch.empty(()))
+    placement = place(traced.graph)
+    assert [[node.name for node in nodes] for nodes in (placement.ours, placement.reasons)] == [
+        ["mul"],
+        ["exp"],
+    ]
+
+
+def test_the_target_is_an_option(randn):
+    x = randn(2, 600)
+    with tw.record_graphs() as graphs:
+        torch.testing.assert_close(compiled(F.softmax, options={"target": "tiny"})(x, -1), x.softmax(-1))
+    assert graphs[0].regions[0].kernel.target.name == "tiny"
+
+
+@pytest.mark.parametrize("settings", [{"options": {"tuned": True}}, {"mode": "reduce-overhead"}])
+def test_an_unknown_setting_is_refused(settings):
+    with pytest.raises(Exception, match="this backend has no"):
+        compiled(torch.sin, **settings)(torch.ones(2))

@@ -1,0 +1,73 @@
+"""`tw.export` gives a module that can be read, tiled and compiled."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import tilewright as tw
+from tests.support.mlir_opt import mlir_opt, needs_mlir_opt
+
+TILE_THE_ROWS = """
+module attributes {transform.with_named_sequence} {
+  transform.named_sequence @__transform_main(%root: !transform.any_op) {
+    %op = transform.structured.match ops{["linalg.generic"]} in %root
+      : (!transform.any_op) -> !transform.any_op
+    %tile, %loop = transform.structured.tile_using_forall %op tile_sizes [4]
+      : (!transform.any_op) -> (!transform.any_op, !transform.any_op)
+    transform.yield
+  }
+}
+"""
+
+
+def block(x, weight, scale):
+    x = F.pad(F.layer_norm(x, x.shape[-1:]) @ weight, (0, 0, 1, 0))
+    return {
+        "attended": F.scaled_dot_product_attention(x, x, x, is_causal=True),
+        "best": (x * scale).argmax(-1),
+    }
+
+
+def arguments(device):
+    return torch.randn(1, 2, 9, 8, device=device), torch.randn(8, 16, device=device)
+
+
+def test_tensors_become_named_arguments_and_numbers_constants(device):
+    x, weight = arguments(device)
+    module = tw.export(block, x, weight, 0.5)
+    assert "@block(%x: tensor<1x2x9x8xf32>, %weight: tensor<8x16xf32>)" in str(module)
+    expected = tuple(block(x, weight, 0.5).values())
+    torch.testing.assert_close(tw.compile(module)(x, weight), expected, rtol=1e-4, atol=1e-4)
+
+
+@needs_mlir_opt
+def test_the_text_is_valid_upstream():
+    assert "@block" in mlir_opt(str(tw.export(block, *arguments("meta"), 0.5)))
+
+
+def test_a_modules_parameters_become_constants(device):
+    model = torch.nn.Sequential(torch.nn.Linear(8, 6), torch.nn.ReLU(inplace=True), torch.nn.LayerNorm(6))
+    x = torch.randn(3, 8, device=device)
+    torch.testing.assert_close(tw.compile(tw.export(model.to(device), x))(x), model(x))
+
+
+def test_the_module_can_be_tiled_by_a_script(device):
+    x = torch.randn(10, 6, device=device)
+    kernel = tw.compile(tw.export(torch.tanh, x), transform=TILE_THE_ROWS)
+    torch.testing.assert_close(kernel(x), x.tanh())
+    assert kernel.explain(x).launches[0].grid == (3,)
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (torch.lgamma, "calls aten.lgamma.default: it has no lowering"),
+        (lambda x: x.add_(1), "writes to an input"),
+        (lambda x: x if x.sum() > 0 else -x, "cannot trace"),
+        (lambda x: 3, "must return tensors"),
+        (lambda x: x.to(torch.complex64), "kernels have no torch.complex64"),
+    ],
+)
+def test_what_cannot_be_exported_is_named(function, message):
+    with pytest.raises(tw.CompileError, match=message):
+        tw.export(function, torch.ones(3))

@@ -1,0 +1,94 @@
+"""Models from `transformers` train as they do in eager mode."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+
+import tilewright as tw
+
+VOCABULARY = 50
+SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 48}
+NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+
+
+def gpt2(**options):
+    sizes = {"n_embd": 32, "n_layer": 2, "n_head": 2, "n_positions": 32, "vocab_size": VOCABULARY}
+    dropout = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
+    config = transformers.GPT2Config(**sizes, **dropout, bos_token_id=0, eos_token_id=0, **options)
+    return transformers.GPT2LMHeadModel(config)
+
+
+def llama(**options):
+    config = transformers.LlamaConfig(
+        **SMALL | {"num_attention_heads": 4}, num_key_value_heads=2, vocab_size=VOCABULARY, **options
+    )
+    return transformers.LlamaForCausalLM(config)
+
+
+def bert(**options):
+    config = transformers.BertConfig(**SMALL, **NO_DROPOUT, vocab_size=VOCABULARY, **options)
+    return transformers.BertForMaskedLM(config)
+
+
+def vit(**options):
+    config = transformers.ViTConfig(
+        **SMALL, **NO_DROPOUT, image_size=12, patch_size=4, num_labels=5, **options
+    )
+    return transformers.ViTForImageClassification(config)
+
+
+def resnet(**_):
+    config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[8, 16], depths=[1, 1], num_labels=5)
+    return transformers.ResNetForImageClassification(config)
+
+
+def batch_for(build, size, length, device):
+    if build in (vit, resnet):
+        batch = {"pixel_values": torch.randn(size, 3, 12, 12), "labels": torch.randint(5, (size,))}
+    else:
+        tokens, mask = torch.randint(VOCABULARY, (size, length)), torch.ones(size, length, dtype=torch.int64)
+        mask[0, -2:] = 0
+        batch = {"input_ids": tokens, "attention_mask": mask, "labels": tokens.masked_fill(mask == 0, -100)}
+    return {name: tensor.to(device) for name, tensor in batch.items()}
+
+
+QUICK = [(gpt2, "eager", False), (llama, "sdpa", True)]
+CASES = [
+    pytest.param(*case, marks=() if case in QUICK else pytest.mark.slow)
+    for build in (gpt2, llama, bert, vit, resnet)
+    for attention in (("eager",) if build is resnet else ("eager", "sdpa"))
+    for case in ((build, attention, False), (build, attention, True))
+]
+LIBRARY_REASONS = ("a matmul", "a convolution", "standard attention", "a scatter", "a scan")
+
+
+@pytest.mark.parametrize(("build", "attention", "dynamic"), CASES)
+def test_three_optimiser_steps_match_eager(build, attention, dynamic, device, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    eager = build(attn_implementation=attention, use_cache=False).to(device).train()
+    ours = copy.deepcopy(eager)
+    compiled = torch.compile(ours, backend="tilewright", dynamic=dynamic)
+    optimisers = [torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9) for model in (eager, ours)]
+    with tw.record_graphs() as graphs:
+        for step, sizes in enumerate([(5, 11), (6, 13), (7, 9)] if dynamic else [(2, 11)] * 3):
+            batch = batch_for(build, *sizes, device)
+            expected, found = eager(**batch).loss, compiled(**batch).loss
+            torch.testing.assert_close(found, expected)
+            (expected + found).backward()
+            gradients = [{name: p.grad for name, p in m.named_parameters()} for m in (ours, eager)]
+            torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-5)
+            for optimiser in optimisers:
+                optimiser.step()
+                optimiser.zero_grad()
+            if step == 0:
+                compiled_at_first = len(graphs)
+    torch.testing.assert_close(ours.state_dict(), eager.state_dict(), rtol=1e-4, atol=1e-5)
+
+    assert len(graphs) == compiled_at_first
+    assert {graph.kind for graph in graphs} >= {"forward", "backward"}
+    kept = {(op.op, op.reason) for graph in graphs for op in graph.kept}
+    others = {op for op, reason in kept if not reason.startswith(LIBRARY_REASONS)}
+    assert {op for op in others if "pool" not in op and op != "aten.copy_.default"} == set()
+    assert "aten.bmm.default" not in dict(kept)
