@@ -15,7 +15,7 @@ from tilewright.compiler.autodiff.formulas import NoDerivative, converted
 from tilewright.compiler.autodiff.generics import NARROW, narrow_type_of, reverse_generic
 from tilewright.compiler.autodiff.masked_rows import guard_masked_rows
 from tilewright.compiler.autodiff.sweep import Rule, Sweep
-from tilewright.compiler.autodiff.symmetries import Homogeneity, homogeneities, stabilisers
+from tilewright.compiler.autodiff.symmetries import Homogeneity, homogeneities, is_extremum, stabilisers
 from tilewright.compiler.ir.builder import Builder
 from tilewright.compiler.ir.core import Op, Value
 from tilewright.compiler.ir.ops import Function, Loop, Structured
@@ -144,20 +144,25 @@ def _narrow_weights(found: Homogeneity) -> None:
 
 def _costly_values(function: Function) -> list[Value]:
     """The results of reductions and loops. Elementwise work is repeated, and so are attention's scores."""
-    found = list(homogeneities(function.body))
-    scores = {op for each in found for op in _nearest_contractions(each.statistic)}
-    costly = [
-        result
-        for op in function.body
-        if isinstance(op, Loop) or (isinstance(op, Structured) and op.reduction_loops and not _grows(op))
-        for result in op.results
-        if result.is_tensor and op not in scores
-    ]
+    found, cancelled = list(homogeneities(function.body)), stabilisers(function)
+    reductions = [op for op in function.body if isinstance(op, Structured) and op.reduction_loops]
+    repeated = {op for each in found for op in _nearest_contractions(each.statistic)}
+    repeated |= set(filter(_grows, reductions))
+    for op in reductions:  # a max finds its terms by equality, so they must not be rounded in two ways
+        if is_extremum(op) and not _only_stabilises(op.result, cancelled):
+            repeated -= set(_nearest_contractions(op.result))
+    loops = (op for op in function.body if isinstance(op, Loop))
+    costly = [r for op in [*reductions, *loops] if op not in repeated for r in op.results if r.is_tensor]
     return list(dict.fromkeys([*costly, *(each.result for each in found)]))
 
 
+def _only_stabilises(maximum: Value, cancelled: Collection[Value]) -> bool:
+    """Itself, or once adjusted, as where an infinite max is replaced by zero."""
+    return maximum in cancelled or all(op.results and op.results[0] in cancelled for op in maximum.users)
+
+
 def _nearest_contractions(statistic: Value) -> list[Op]:
-    """The contractions that the terms of a sum come from, through elementwise ops."""
+    """The contractions that the terms of a reduction come from, through elementwise ops."""
     assert isinstance(statistic.op, Structured)
     reached, rank = {statistic.op: None}, statistic.op.num_loops
     pending, found = [statistic.op], list[Op]()

@@ -44,14 +44,18 @@ class _Irregular(Exception):
     """A value changes in some other way."""
 
 
+def is_extremum(op: Op) -> bool:
+    combiner = single_combiner(op)
+    return combiner is not None and combiner.name in _EXTREMA
+
+
 def stabilisers(function: Function) -> dict[Value, None]:
     """The maxima, and what is made of a maximum alone, whose value does not matter in exact arithmetic."""
     candidates: dict[Value, None] = {}
     for op in function.walk():
         if isinstance(op, Structured) and len(op.results) == 1:
-            combiner = single_combiner(op)
             adjusts = op.is_elementwise and op.inputs and all(value in candidates for value in op.inputs)
-            if adjusts or (combiner and combiner.name in _EXTREMA):
+            if adjusts or is_extremum(op):
                 candidates[op.result] = None
     return dict.fromkeys(filter(_cancels, candidates))
 
@@ -123,21 +127,24 @@ def _only_casts(op: Structured) -> bool:
 
 def _through(op: Op, responses: Mapping[Value, Response]) -> list[Response | None]:
     """The responses of `op`'s results; None for one that stays as it is."""
-    if not isinstance(op, Structured) or any(init in responses for init in op.inits):
+    combiner = single_combiner(op)
+    if not isinstance(op, Structured) or (not combiner and any(init in responses for init in op.inits)):
         raise _Irregular
     known: dict[Value, Response] = {}
-    for tensor, map, arg in zip(op.inputs, op.input_maps, op.body.args, strict=False):
+    for tensor, map, arg in zip(op.operands, op.maps, op.body.args, strict=True):
         if tensor in responses:
             known[arg] = _moved(responses[tensor], dict(enumerate(map.positions)))
-    combiner = single_combiner(op)
     for inner in list(op.body)[:-1]:
         if inner.name == "tensor.extract" and inner.operands[0] in responses:
             known[inner.result] = _moved(responses[inner.operands[0]], dict(enumerate(counted_loops(inner))))
         elif inner.regions and any(v in known or v in responses for v in inner.all_operands()):
             raise _Irregular
         elif combiner and inner is op.yielded[0].op:
-            if term := known.get(combiner.term):
-                if combiner.name != "arith.addf" or not term.scales or not _is_zero(op.inits[0]):
+            term, start = known.get(combiner.term), known.get(op.accumulators[0])
+            if start != term and (start or not _is_zero(op.inits[0])):
+                raise _Irregular
+            if term:
+                if combiner.name != "arith.addf" or not term.scales:
                     raise _Irregular
                 known[inner.result] = term
         elif any(v in known for v in inner.operands) and (response := _of_scalar(inner, known)).degree:

@@ -77,6 +77,25 @@ def test_a_max_that_matters_keeps_its_gradient(device):
     )
 
 
+def test_the_max_cancels_with_a_sink(device):
+    p = programs.Program(i=3, j=5).arg("x", "ij").arg("sink", "i").max("m", "i", "x", "sink")
+    shifted = "%t = arith.subf %a, %b; %r = math.exp %t"
+    p.op("e", "ij", "x, m", shifted).op("rest", "i", "sink, m", shifted)
+    p.op("s", "i", "e", "%r = arith.addf %a, %out", "rest").op("y", "ij", "e, s", "%r = arith.divf %a, %b")
+    kernel = tw.compile(p.returning("y"))
+    assert torch.autograd.gradcheck(kernel, leaves((3, 5), (3,), device=device), fast_mode=True)
+    assert not any(op.name == "arith.cmpf" for op in kernel.gradient(0, 1).backward().function.walk())
+
+
+def test_the_max_of_a_large_product_finds_its_terms(device):
+    p = programs.Program("f32", i=150, j=150, d=16).arg("q", "id").arg("k", "jd").dot("z", "ij", "q, k")
+    kernel = tw.compile(p.max("m", "i", "z").returning("m"))
+    args = [leaf.float() for leaf in leaves((150, 16), (150, 16), device=device)]
+    torch.testing.assert_close(
+        *(torch.autograd.grad(f(*args).sum(), args) for f in (kernel, kernel.reference))
+    )
+
+
 def test_a_max_cancels_only_along_its_own_rows(device):
     p = programs.Program(i=4, j=4).arg("x", "ij").exponentials("x")
     text = p.op("y", "ij", "e, s[j]", "%r = arith.divf %a, %b").returning("y")
