@@ -47,6 +47,8 @@ def joined(first: Group, second: Group, shared: Shared | None) -> Group | str:
         _is_scattered(edge) and not (may_recompute and edge.producer.op.is_elementwise) for edge in between
     ):
         return "it is read through a reshape, a window or computed indices"
+    if _chains_products_for_little(first, second, between):
+        return "a product is worth fusing into another only if it is the larger"
     kept = {old: new for old, new in images.items() if new in dims}
     lost = [dim for dim in [*images.values(), *first.walkable, *second.walkable] if dim not in (*dims, *kept)]
     group = Group(setting, nodes, dims, _best_stream(nodes, dict.fromkeys(lost)))
@@ -107,6 +109,20 @@ def _is_aligned(edge: _Edge, loops: LoopOf, setting: Setting) -> bool:
     if roles[0] == repair.shift and not has_base:
         return False
     return (ours, theirs) in zip(producer.reduction_loops, consumer.reduction_loops, strict=True)
+
+
+def _chains_products_for_little(first: Group, second: Group, edges: list[_Edge]) -> bool:
+    """Fusing a projection into attention would save little, and take the place of the scores."""
+    for feeding, fed in ((first, second), (second, first)):
+        sources = [node.results for node in feeding.nodes if node.is_product]
+        for edge in edges if sources else ():
+            if (
+                edge.consumer in fed.nodes
+                and edge.consumer.is_product
+                and max(sources) <= edge.consumer.results
+            ):
+                return not any(node.op in first.setting.repairs for node in feeding.nodes)
+    return False
 
 
 def _best_stream(nodes: tuple[Node, ...], candidates: Iterable[Dimension]) -> Dimension | None:

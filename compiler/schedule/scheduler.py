@@ -73,9 +73,8 @@ class Scheduler:
             formed.update(group.ops)
         self.refusals += [r for r in grouping.refusals if not split or r.at in {op.span for op in formed}]
         self._resolve_dims(block)
-        _erase_unused(block, formed)
         _sort(block, positions)
-        _remove_dead(block)
+        _remove_dead(block, formed)
         return bool(split)
 
     def _resolve_dims(self, block: Block) -> None:
@@ -105,15 +104,10 @@ def _stored_results(graph: Graph, groups: Collection[Group]) -> set[Value]:
     }
 
 
-def _erase_unused(block: Block, formed: Collection[Op]) -> None:
+def _remove_dead(block: Block, replaced: Collection[Op] = ()) -> None:
+    """The asserts of an op that is `replaced` now stand in a dispatch."""
     for op in reversed(list(block)):
-        if (op in formed or not has_effects(op)) and not any(result.uses for result in op.results):
-            op.erase()
-
-
-def _remove_dead(block: Block) -> None:
-    for op in reversed(list(block)):
-        if not has_effects(op) and not any(result.uses for result in op.results):
+        if not any(result.uses for result in op.results) and (op in replaced or not has_effects(op)):
             op.erase()
         elif not isinstance(op, Structured):
             for region in op.regions:

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import tilewright as tw
+from benchmarks.linalg_text import einsum
 from benchmarks.workloads import BY_NAME, WORKLOADS
 from tests.support.kernels import global_accesses, meta, text_of
 
@@ -112,3 +113,17 @@ def test_a_matmul_takes_its_epilogue_along():
 def test_offsets_are_64_bits_only_past_2_to_the_31(rows, is_wide):
     (launch,) = report_of(BY_NAME["softmax"].resized(rows, 4096)).launches
     assert ("tl.int64" in launch.source) == is_wide
+
+
+@pytest.mark.parametrize("length", [128, 256, 2048])
+def test_projections_do_not_take_the_place_of_the_scores(length):
+    def layer(x, wq, wk, wv):
+        q, k, v = (einsum("bld,hde->bhle", x, w).to("bf16") for w in (wq, wk, wv))
+        scores = (q @ k.transpose()).to("f32")
+        exp = (scores - scores.max(-1)).map("math.exp")
+        return (exp / exp.sum(-1)).to("bf16") @ v
+
+    args = [meta(32, length, 768), *[meta(12, 768, 64)] * 3]
+    report = tw.compile(text_of(layer, *args)).explain(*args, target="sm_90")
+    assert_fits(report)
+    assert report.scratch_bytes == 3 * args[0].nbytes
