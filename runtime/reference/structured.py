@@ -105,7 +105,10 @@ class _Nest:
         for i, r in enumerate(self.plan.live if self.is_recorded else ()):
             step, old = op.yielded[r].defined_by("arith.maximumf", "arith.minimumf"), args[op.num_inputs + r]
             if step and op.accumulators[r] in step.operands and not op.result_maps[r].is_permutation:
-                updates[i] = torch.where(bits_of(updates[i]) == bits_of(old), old, updates[i])
+                term = step.operands[1 - step.operands.index(op.accumulators[r])]
+                beats_init = not old.requires_grad and term.owner is op.body  # as in a row of -inf
+                first = args[term.position] if beats_init else old
+                updates[i] = torch.where(bits_of(updates[i]) == bits_of(first), first, updates[i])
         return updates
 
     def _skipping_idle_steps(self, box: Box, loop: int) -> None:
