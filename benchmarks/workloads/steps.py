@@ -41,7 +41,7 @@ def _in_groups(tensors: Sequence[Tensor], size: int) -> Iterator[Sequence[Tensor
 
 
 def _heads(x: Tensor, size: int) -> Tensor:
-    return x.unflatten(-1, (-1, size)).transpose(1, 2)
+    return torch.unflatten(x, -1, (-1, size)).transpose(1, 2)
 
 
 def _causal_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -68,7 +68,7 @@ def gpt2_training(batch: int, length: int, layers: int, width: int, head: int, v
         *stack, last_norm = _in_groups(weights, 2)
         for start in range(0, len(stack), 6):
             norm1, qkv, out, norm2, up, down = stack[start : start + 6]
-            parts = F.linear(F.layer_norm(x, (width,), norm1[0], norm1[1]), *qkv).split(width, -1)
+            parts = F.linear(F.layer_norm(x, (width,), norm1[0], norm1[1]), *qkv).chunk(3, -1)
             x = x + F.linear(_causal_attention(*(_heads(part, head) for part in parts)), *out)
             hidden = F.linear(F.layer_norm(x, (width,), norm2[0], norm2[1]), *up)
             x = x + F.linear(F.gelu(hidden, approximate="tanh"), *down)

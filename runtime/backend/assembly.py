@@ -146,7 +146,7 @@ class Assembly:
         is_placed = any(not is_host_scalar(node, device) for node in inputs)
         if not is_placed:  # a kernel runs where its tensors are
             translation.emitter.builder.block.add_arg(TensorType((0,), I8))
-            options = {"dtype": torch.int8, "device": device}
+            options: dict[str, Any] = {"dtype": torch.int8, "device": device}
             arguments.append(self._graph.call_function(torch.empty, (0,), options))
         text = str(translation.finish(_name(nodes), results))
         kernel = _kernel(text, self._settings)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.aot_autograd import make_boxed_func
+from torch._functorch._aot_autograd.utils import make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import Graph, GraphModule, Node
 from torch.utils._pytree import tree_leaves
@@ -62,7 +62,7 @@ def _compile(kind: str, settings: Settings, module: GraphModule, inputs: Sequenc
         graphs.record(assembly.describe(kind))
     if placement.device.type == "meta":  # there is nothing to compute, only a plan to record
         module.recompile()
-        return make_boxed_func(module)  # type: ignore[no-untyped-call]
+        return make_boxed_func(module)
     return assembly.function()
 
 
@@ -72,9 +72,14 @@ def _update_in_place(graph: Graph) -> None:
         cache, update = write.args[:2]
         if update.target is not aten.index_put.default or update.args[0] is not cache or write.users:
             continue
-        if all(user in (update, write) or is_size(user) for user in cache.users):
+        if all(user in (update, write) or is_size(user) for user in cache.users) and not _is_returned(update):
             update.target = aten.index_put_.default
             graph.erase_node(write)
+
+
+def _is_returned(node: Node) -> bool:
+    views = (user for user in node.users if getattr(user.target, "is_view", False))
+    return any(user.op == "output" for user in node.users) or any(map(_is_returned, views))
 
 
 def _split_passes(joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, **options: Any) -> Any:

@@ -40,7 +40,7 @@ def _variance_and_mean(
     mean = wide.mean(dims, keepdim=True)
     deviation = wide - mean
     freedom = math.prod(x.shape[d] for d in dims) - (1 if correction is None else correction)
-    variance = (deviation * deviation).sum(dims, keepdim) / torch.sym_max(freedom, 0)
+    variance: Any = (deviation * deviation).sum(dims, keepdim) / torch.sym_max(freedom, 0)
     return variance.to(x.dtype), mean.view(variance.shape).to(x.dtype)
 
 

@@ -113,6 +113,18 @@ def test_a_cache_is_updated_in_place_unless_its_old_contents_are_read(randn, dev
     assert kept(graph).keys() == ({"index_put", "copy_"} if reads_old else {"index_put_"})
 
 
+def test_a_copy_of_an_updated_cache_does_not_alias_it(randn, device):
+    def step(cache, at, row):
+        updated = cache.index_put((at,), row)
+        cache.copy_(updated)
+        return updated[1:]
+
+    cache = randn(6, 4)
+    result = compiled(step)(cache, torch.tensor([2], device=device), randn(1, 4))
+    torch.testing.assert_close(result, cache[1:])
+    assert result.data_ptr() != cache[1:].data_ptr()
+
+
 def test_zero_dimensional_and_empty_tensors(randn):
     def function(scalar, empty):
         joined = torch.cat([empty, scalar.expand(2, 3)])

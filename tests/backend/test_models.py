@@ -11,6 +11,7 @@ import tilewright as tw
 VOCABULARY = 50
 SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 48}
 NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+CLASSES = {"num_labels": 5, "problem_type": "single_label_classification"}
 
 
 def gpt2(**options):
@@ -33,14 +34,12 @@ def bert(**options):
 
 
 def vit(**options):
-    config = transformers.ViTConfig(
-        **SMALL, **NO_DROPOUT, image_size=12, patch_size=4, num_labels=5, **options
-    )
+    config = transformers.ViTConfig(**SMALL, **NO_DROPOUT, image_size=12, patch_size=4, **CLASSES, **options)
     return transformers.ViTForImageClassification(config)
 
 
 def resnet(**_):
-    config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[8, 16], depths=[1, 1], num_labels=5)
+    config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[8, 16], depths=[1, 1], **CLASSES)
     return transformers.ResNetForImageClassification(config)
 
 

@@ -26,7 +26,7 @@ LOWERED = """
     full_like fill scalar_tensor arange sum prod amax amin max.reduction_no_dim min.reduction_no_dim
     max.reduction_with_dim min.reduction_with_dim any mean argmax argmin mm bmm addmm view reshape squeeze
     unsqueeze permute expand slice select repeat slice_scatter select_scatter cat constant_pad_nd
-    nn.functional.embedding gather index_select __getitem__ flip
+    nn.functional.embedding gather index_select __getitem__ flip true_divide
 """
 DECOMPOSED = """
     softmax log_softmax logsumexp var var_mean std all nn.functional.layer_norm nn.functional.rms_norm

@@ -22,11 +22,16 @@ from tilewright.runtime.backend.nodes import Size, Symbols, shape_of
 Shape = tuple[Size, ...]
 ELEMENTS = {torch_dtype(element): element for element in SCALAR_TYPES.values() if element is not INDEX}
 
+
+def _power(base: Expr, exponent: Expr) -> Expr:
+    return affine.product([base] * exponent.offset)
+
+
 # By the name of sympy's class. Sizes are not negative, so the kinds of remainder agree.
 _SIZE_FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "Add": lambda *terms: affine.total(terms),
     "Mul": lambda *factors: affine.product(factors),
-    "Pow": lambda base, power: affine.product([base] * power.constant),
+    "Pow": _power,
     "Max": affine.maximum,
     "Min": affine.minimum,
     **dict.fromkeys(("FloorDiv", "CleanDiv"), Expr.__floordiv__),

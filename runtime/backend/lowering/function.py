@@ -72,7 +72,7 @@ class Translation:
     def finish(self, name: str, results: Sequence[Tensor]) -> Module:
         body = self.emitter.builder.block
         self.emitter.builder.create("func.return", [result.value for result in results])
-        attrs = {
+        attrs: dict[str, Any] = {
             "sym_name": name,
             "result_types": tuple(result.value.type for result in results),
             "arg_attrs": tuple({} for _ in body.args),

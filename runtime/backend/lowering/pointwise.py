@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -183,7 +184,7 @@ _ARITHMETIC: dict[Any, Formula] = {
     aten.add: lambda x, y, alpha=None: x + (y if alpha is None else y * alpha),
     aten.sub: lambda x, y, alpha=None: x - (y if alpha is None else y * alpha),
     aten.mul: Element.__mul__,
-    aten.div: _divide,
+    **dict.fromkeys((aten.div, aten.true_divide), _divide),
 }
 _IN_RESULT_TYPE: dict[Any, Formula] = {
     **{getattr(aten, name): _function(name) for name in _FUNCTIONS.split()},
@@ -204,7 +205,7 @@ _IN_RESULT_TYPE: dict[Any, Formula] = {
     aten.fmin: lambda x, y: x.choose("arith.minnumf", "arith.minsi", "arith.andi", y),
     aten.clamp: _clamp,
     **dict.fromkeys((aten.bitwise_and, aten.logical_and), Element.__and__),
-    **dict.fromkeys((aten.bitwise_or, aten.logical_or), Element.__or__),
+    **dict.fromkeys((aten.bitwise_or, aten.logical_or), operator.or_),
     **dict.fromkeys((aten.bitwise_xor, aten.logical_xor), Element.__xor__),
     **dict.fromkeys((aten.bitwise_not, aten.logical_not), Element.__invert__),
 }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -60,7 +61,7 @@ def _reduction(combine: Combine, identity: Callable[[ScalarType], Number], widen
 
 def _any(emitter: Emitter, out: Spec, x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     kept = list(range(x.rank)) if dim == [] else _kept(x, dim)  # unlike the other reductions
-    return reshape(emitter, out, _reduce(emitter, x, kept, I1, False, Element.__or__))
+    return reshape(emitter, out, _reduce(emitter, x, kept, I1, False, operator.or_))
 
 
 def _mean(emitter: Emitter, out: Spec, x: Tensor, dim: Dims = None, *_: Any, **__: Any) -> Tensor:
