@@ -2,6 +2,7 @@
 
 import argparse
 import re
+import signal
 import sys
 import traceback
 from collections import Counter
@@ -13,6 +14,14 @@ from tests.fuzz.generator import FAMILIES, generate
 from tests.fuzz.shrinking import shrink
 
 
+class _TooSlow(BaseException):
+    """Not an `Exception`, which the code that it interrupts might wrap."""
+
+
+def _interrupt(*_):
+    raise _TooSlow
+
+
 def _kind(error: BaseException) -> str:
     """What failures with one cause are likely to have in common."""
     while error.__cause__ and not isinstance(error, AssertionError):
@@ -22,16 +31,20 @@ def _kind(error: BaseException) -> str:
     return f"{type(error).__name__} in {frame.name}: {message[:70]}"
 
 
-def _first_failure(text: str, checks):
+def _first_failure(text: str, checks, seconds: int = 0):
     """The check that fails, if any does, and its error."""
-    failing = checks[:0]
+    failing = []
+    signal.signal(signal.SIGALRM, _interrupt)
+    signal.alarm(seconds)
     try:
         case = Case(text)
         for check, variant in checks:
             failing = [(check, variant)]
             check(case, variant)
-    except Exception as error:
+    except (Exception, _TooSlow) as error:
         return failing, error
+    finally:
+        signal.alarm(0)
     return None, None
 
 
@@ -41,7 +54,7 @@ def _fuzz(options) -> int:
     for done, seed in enumerate(range(options.seed, options.seed + options.count), 1):
         choices = Choices(seed)
         text = generate(choices, options.family)
-        failing, error = _first_failure(text, checks_for(text, seed, options.compile_every))
+        failing, error = _first_failure(text, checks_for(text, seed, options.compile_every), options.seconds)
         if isinstance(error, ScriptRefused):
             refused += 1
         elif error:
@@ -52,10 +65,10 @@ def _fuzz(options) -> int:
             )
 
             def still_fails(smaller, failing=failing, kind=kind):
-                error = _first_failure(smaller, failing)[1]
+                error = _first_failure(smaller, failing, options.seconds)[1]
                 return error is not None and _kind(error) == kind
 
-            if kinds[kind] <= options.shrink:
+            if kinds[kind] <= options.shrink and not isinstance(error, _TooSlow):
                 text = shrink(choices.tape, options.family, still_fails, options.shrink_seconds)
             (options.out / f"{seed}.mlir").write_text(text)
         if done % 100 == 0 or done == options.count:
@@ -84,6 +97,7 @@ def main() -> None:
     parser.add_argument("--count", type=int, default=1000)
     parser.add_argument("--family", choices=FAMILIES)
     parser.add_argument("--compile-every", type=int, default=10, help="compile every Nth program for a GPU")
+    parser.add_argument("--seconds", type=int, default=60, help="after which a program counts as failed")
     parser.add_argument("--shrink", type=int, default=3, help="how many failures of each kind to shrink")
     parser.add_argument("--shrink-seconds", type=float, default=15)
     parser.add_argument("--out", type=Path, default=Path("build/fuzz"), help="where failures are written")

@@ -3,6 +3,7 @@
 // input: 3x5xf32 transposed special     a tensor: its type, then any layout and any kind of values
 // input: 7                              a scalar
 // inexact: 0 2                          the results that may differ by rounding; the rest must be equal
+// long rows                             the tensors are too large to interpret in tiny tiles
 // compile only                          the tensors are too large to make
 """
 
@@ -24,13 +25,14 @@ DTYPES = {
 }
 SMALL = 4  # no finite element of an argument is larger, unless it is `large`
 LARGE = 50 * SMALL
-COMPILE_ONLY = "// compile only"
+LONG_ROWS, COMPILE_ONLY = "// long rows", "// compile only"
 _INF = float("inf")
 
 
 def _special(tensor, generator):
     for value in (float("nan"), _INF, -_INF):
-        tensor[torch.rand(tensor.shape, generator=generator) < 0.7 / max(4, tensor.numel() ** 0.7)] = value
+        chosen = torch.rand(tensor.shape, generator=generator) < 0.7 / max(4, tensor.numel() ** 0.7)
+        tensor = tensor.masked_fill(chosen, value)
     return tensor
 
 

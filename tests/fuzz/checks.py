@@ -1,8 +1,10 @@
 """Runs a case in each way that it can be compiled, and compares the results with the reference's."""
 
+from dataclasses import replace
+
 import torch
 
-from tests.fuzz.cases import COMPILE_ONLY, arguments_of, inexact_results
+from tests.fuzz.cases import COMPILE_ONLY, LONG_ROWS, arguments_of, inexact_results
 from tests.support.memory import watch_memory
 from tilewright.compiler.assumptions import Assumptions
 from tilewright.compiler.diagnostics import CompileError
@@ -16,13 +18,20 @@ from tilewright.runtime.report import early_launches
 
 CPU = torch.device("cpu")
 H100 = target_named("sm_90")
+_TINY = target_named("tiny")
 
 VARIANTS = {
     # The target, and whether the code is specialised for the arguments' sizes and strides.
-    "tiny": ("tiny", True),
-    "sm_90": ("sm_90", True),
-    "tiny-general": ("tiny", False),
-    "sm_90-general": ("sm_90", False),
+    "tiny": (_TINY, True),
+    "sm_90": (H100, True),
+    "tiny-general": (_TINY, False),
+    "sm_90-general": (H100, False),
+    # On these, modest inputs get the large tiles of an H100's large inputs, and its loops.
+    "one-sm": (replace(H100, sms=1), True),
+    "cramped": (
+        replace(H100, sms=3, resident_bytes=8192, tile_elements=1024, dot_tile=32, launch_bytes=4096),
+        True,
+    ),
 }
 
 
@@ -77,7 +86,7 @@ class Case:
     def _setting(self, variant: str):
         (target, is_specialised), function = VARIANTS[variant], self.compilation.function
         assumptions = Assumptions.of(function, self.args) if is_specialised else Assumptions.none(function)
-        return assumptions, target_named(target)
+        return assumptions, target
 
     def _compare(self, results) -> None:
         pairs = list(zip(results, self._expected, strict=True))
@@ -89,21 +98,27 @@ class Case:
         compare_results(results, self._expected, self.compilation.original)
 
 
-def checks_for(text: str, seed: int, compile_every: int) -> list:
-    """Pairs of a method of `Case` and a variant. The slower checks take turns."""
+def every_check(text: str) -> list:
+    """Pairs of a method of `Case` and a variant."""
     if COMPILE_ONLY in text:
         return [(Case.compile, "sm_90")]
-    checks = [(Case.check_passes, "tiny")] if seed % 4 == 0 else []
-    checks += [(Case.run, v) for v in ("tiny", "sm_90", "tiny-general" if seed % 3 else "sm_90-general")]
+    return [(check, v) for check in (Case.check_passes, Case.run, Case.compile) for v in _affordable(text)]
+
+
+def checks_for(text: str, seed: int, compile_every: int) -> list:
+    """A sample of `every_check`, in which most variants and the slower checks take turns."""
+    if COMPILE_ONLY in text:
+        return every_check(text)
+    first, *others = variants = _affordable(text)
+    checks = [(Case.check_passes, first)] if seed % 4 == 0 else []
+    checks += [(Case.run, v) for v in (first, others[seed % len(others)], others[(seed + 1) % len(others)])]
     if seed % compile_every == 0:
-        checks.append((Case.compile, list(VARIANTS)[seed // compile_every % len(VARIANTS)]))
+        checks.append((Case.compile, variants[seed // compile_every % len(variants)]))
     return checks
 
 
-def every_check(text: str) -> list:
-    if COMPILE_ONLY in text:
-        return [(Case.compile, "sm_90")]
-    return [(check, variant) for check in (Case.check_passes, Case.run, Case.compile) for variant in VARIANTS]
+def _affordable(text: str) -> list[str]:
+    return [name for name, (target, _) in VARIANTS.items() if target is not _TINY or LONG_ROWS not in text]
 
 
 def _tensors(values):

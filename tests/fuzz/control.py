@@ -91,6 +91,7 @@ class _Tiles:
         self.counter = w.fresh("index", bound=extent.count + 1)
         self.total = w.mixed(extent)
         self.first, self.every = w.choose.weighted({(0, 1): 8, (1, 1): 1, (0, 2): 1})
+        self.overlap = 0  # with the next tile
         self.by_offset = w.choose.chance(0.4)
         if self.by_offset:
             self.bounds = self.first * self.width, self.total, self.every * self.width
@@ -107,13 +108,15 @@ class _Tiles:
         offset = (
             self.counter.name if self.by_offset else _affine(w, "apply", f"s0 * {self.width}", self.counter)
         )
-        if not self.extent.varying and self.extent.count % self.width == 0 and w.choose.chance(0.8):
+        is_even = not self.extent.varying and not self.overlap and self.extent.count % self.width == 0
+        if is_even and w.choose.chance(0.8):
             return offset, Size(self.width)
+        width = self.width + self.overlap
         if self.total.isdigit():
-            size = _affine(w, "min", f"{self.total} - s0, {self.width}", offset)
+            size = _affine(w, "min", f"{self.total} - s0, {width}", offset)
         else:
-            size = _affine(w, "min", f"s1 - s0, {self.width}", offset, self.total)
-        return offset, Size(self.width, varying=size)
+            size = _affine(w, "min", f"s1 - s0, {width}", offset, self.total)
+        return offset, Size(width, varying=size)
 
 
 def _tiled(w: Writer, step, tiles: dict[int, _Tiles], carried: list[Value], readable: list[Value]):
@@ -170,6 +173,7 @@ def tile_loop(w: Writer, step) -> list[Value]:
     """An `scf.for` that fills tensors a tile at a time, and may read what it has written."""
     tiles, inits, is_defined = _tiling(w, 1)
     (tile,) = tiles.values()
+    tile.overlap = w.choose.weighted({0: 3, 1: 1})
     carried, results = _like(w, inits), _like(w, inits)
     lower, upper, stride = (bound if "%" in str(bound) else w.constant(int(bound)) for bound in tile.bounds)
     bounds = f"{tile.counter} = {lower} to {upper} step {stride}"

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from functools import partial
 
 from tests.fuzz import control, movement, named, rows, structured
-from tests.fuzz.cases import COMPILE_ONLY
+from tests.fuzz.cases import COMPILE_ONLY, LONG_ROWS
 from tests.fuzz.choices import Choices
 from tests.fuzz.scripts import script_for
-from tests.fuzz.writer import Writer, listed, typed, types
+from tests.fuzz.writer import Scale, Writer, listed, typed, types
 
 _STRUCTURED = {
     structured.elementwise: 5,
@@ -27,11 +27,14 @@ _MOVEMENT = {
     **dict.fromkeys([movement.transpose, movement.reshape, movement.recast], 0.4),
     **dict.fromkeys([movement.insert, movement.small_tensor, movement.prefix], 0.4),
 }
-_CONTROL = {control.forall: 3, control.loop: 2, control.tile_loop: 1, control.branch: 1}
+_CONTROL = {control.forall: 3, control.loop: 2, control.tile_loop: 1.5, control.branch: 1}
 _ROWS = {rows.row_pattern: 3, rows.attention: 1}
 
 _NAMED = dict.fromkeys([named.broadcast, named.generate, named.pack, named.pooling, named.gather], 0.25)
 _MAX_NESTING = 3
+_SMALL = Scale(3000)
+_LONG = Scale(100_000, (1, 1, 1, 8, 33), (8, 16, 515, 1027), LONG_ROWS)
+_HUGE = Scale(2**28, (1, 16, 64, 37, 256), mark=COMPILE_ONLY)
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,8 @@ class Family:
     steps: int = 6  # at most, not counting nested ones
     scripted: float = 0
     in_forall: bool = False  # whether each outermost step is one
-    is_large: bool = False  # too large to interpret, so only compiled
+    scale: Scale = _SMALL
+    share: float = 1  # of a run that names no family
 
 
 FAMILIES = {
@@ -55,7 +59,8 @@ FAMILIES = {
     "foralls": Family(movement=1, control=2.5, steps=1, in_forall=True),
     "scripts": Family(control=0.1, rows=0.2, scripted=1),
     "rows": Family(structured=0.1, movement=0.15, rows=8, steps=2, scripted=0.1),
-    "large": Family(control=0.2, rows=1.5, steps=3, scripted=0.2, is_large=True),
+    "long": Family(control=0.2, rows=1, steps=3, scale=_LONG),
+    "huge": Family(control=0.2, rows=1.5, steps=3, scripted=0.2, scale=_HUGE, share=0.3),
 }
 
 
@@ -74,9 +79,9 @@ def _step(family: Family, w: Writer) -> None:
 
 def generate(choose: Choices, family_name: str | None = None) -> str:
     """The text of a case. The tape's first row holds what is chosen once; each other row is a step."""
-    drawn = choose.weighted({name: 0.3 if family.is_large else 1 for name, family in FAMILIES.items()})
+    drawn = choose.weighted({name: family.share for name, family in FAMILIES.items()})
     family = FAMILIES[family_name or drawn]
-    w, steps = Writer(choose, family.is_large), choose.between(1, family.steps)
+    w, steps = Writer(choose, family.scale), choose.between(1, family.steps)
     has_script, extras = choose.chance(family.scripted), [choose.between(0, 11) for _ in range(2)]
     while choose.next_row(len(choose.tape) <= steps):
         _step(family, w)
@@ -90,7 +95,7 @@ def generate(choose: Choices, family_name: str | None = None) -> str:
     parameters = listed(f"{arg}: {arg.type}" for arg in w.arguments)
     return "\n".join(
         [
-            *([COMPILE_ONLY] if family.is_large else []),
+            *filter(None, [family.scale.mark]),
             *(f"// input: {description}" for description in w.arguments.values()),
             *([f"// inexact: {' '.join(map(str, inexact))}"] if inexact else []),
             f"func.func @main({parameters}) -> ({types(results)}) {{",

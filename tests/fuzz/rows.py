@@ -88,7 +88,7 @@ def row_pattern(w: Writer) -> list[Value]:
         source = w.tensor(is_suitable, rank=2, element="f32")
         axes = [w.choose.between(0, len(source.shape) - 1)]
     else:
-        shape = [w.size(most=7) for _ in range(w.choose.pick([1, 1, 0, 2]))]
+        shape = [w.size(most=most) for most in w.choose.pick([[7], [17], [], [7, 7]])]
         axes = [0 if w.choose.chance(0.2) else len(shape)]
         shape.insert(axes[0], w.scaled(w.choose.pick(_LENGTHS if len(shape) < 2 else _LENGTHS[:5])))
         values = w.choose.pick(["small", "masked", "masked", "special", "large"])
@@ -105,9 +105,9 @@ def row_pattern(w: Writer) -> list[Value]:
 
 def attention(w: Writer) -> list[Value]:
     element, batch = w.choose.weighted(_TYPES), [w.size(most=3) for _ in range(w.choose.pick([0, 1, 1]))]
-    queries = w.scaled(w.choose.pick([16, 1, 5, 20, 40, 48]))
+    queries = w.scaled(w.choose.pick([16, 1, 5, 20, 40, 48]), most=w.max_points // 1000)
     keys = w.scaled(w.choose.pick([16, 3, 33, 48, 70, 150]))
-    depth, width = (w.scaled(w.choose.pick([16, 4, 20, 32]), (1, 4, 8)) for _ in range(2))
+    depth, width = (w.scaled(w.choose.pick([16, 4, 20, 32]), most=256) for _ in range(2))
     wide = "f64" if element == "f64" else "f32"
     *outer, m, n, k = loops = range(len(batch) + 3)
     shared = w.choose.chance(0.2)  # one head of keys and values serves the whole batch

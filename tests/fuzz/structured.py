@@ -283,7 +283,11 @@ def contraction(w: Writer) -> list[Value]:
     """Often large enough for `tl.dot`, with its loops and its operands' dimensions in any order."""
 
     def side():
-        return w.scaled(w.choose.pick([16, 17, 20, 32, 35, 48])) if w.choose.chance(0.7) else w.size(most=35)
+        return (
+            w.scaled(w.choose.pick([16, 17, 20, 32, 35, 48]), most=w.max_points // 500)
+            if w.choose.chance(0.7)
+            else w.size(most=35)
+        )
 
     left = w.tensor(lambda t: len(t.shape) in (2, 3) and _is_summable(t), rank=2, element="f32")
     if w.choose.chance(0.5):
@@ -323,7 +327,8 @@ def convolution(w: Writer) -> list[Value]:
             *(w.choose.pick([3, 5, 8, 16]) for _ in range(w.choose.between(2, 3))),
         ]
         image = w.argument(
-            [w.scaled(count, (1, 4, 16)) for count in counts], w.choose.pick(["f32", "f16", "i8"])
+            [w.scaled(count, most=w.max_points // 2**20) for count in counts],
+            w.choose.pick(["f32", "f16", "i8"]),
         )
     channels_last = w.choose.chance(0.5)
     batch, *rest = image.shape
@@ -334,7 +339,7 @@ def convolution(w: Writer) -> list[Value]:
         w.size((size.count - 1 - (taps.count - 1) * dilation) // stride + 1)
         for size, taps in zip(space, window, strict=True)
     ]
-    filters, axes = w.scaled(w.choose.pick([2, 1, 3, 16]), (1, 16)), "hw"[-len(space) :]
+    filters, axes = w.scaled(w.choose.pick([2, 1, 3, 16]), most=256), "hw"[-len(space) :]
     vector = f"tensor<{len(space)}xi64>"
     attributes = f"strides = dense<{stride}> : {vector}, dilations = dense<{dilation}> : {vector}, "
     if channels_last:

@@ -34,9 +34,16 @@ _COUNTS = {
     130: 0.7,
     0: 0.5,
 }
-_FACTORS = (1, 16, 64, 37, 256)
 _INFINITY_BITS = {"f16": 0x7C00, "bf16": 0x7F80, "f32": 0x7F800000, "f64": 0x7FF0000000000000}
 _SIGN_BITS = {"f16": 1 << 15, "bf16": 1 << 15, "f32": 1 << 31, "f64": 1 << 63}
+
+
+@dataclass(frozen=True)
+class Scale:
+    max_points: int  # in one tensor or iteration space, roughly
+    factors: tuple[int, ...] = (1,)  # by which a size may be multiplied
+    extras: tuple[int, ...] = ()  # sizes that may replace it
+    mark: str | None = None  # tells `checks` what it can afford
 
 
 @dataclass(frozen=True)
@@ -113,9 +120,8 @@ def literal(number, element: str) -> str:
 
 
 class Writer:
-    def __init__(self, choices: Choices, is_large: bool):
-        self.choose, self.is_large = choices, is_large
-        self.max_points = 2**28 if is_large else 3000  # in one tensor or iteration space, roughly
+    def __init__(self, choices: Choices, scale: Scale):
+        self.choose, self.scale, self.max_points = choices, scale, scale.max_points
         self.lines: list[str] = []
         self.arguments: dict[Value, str] = {}  # each with its description for `cases`
         self.tileables: list[Tileable] = []
@@ -162,13 +168,13 @@ class Writer:
         if count is not None:
             return Size(count, self.choose.chance(self._dynamic))
         count = self.choose.weighted({n: weight for n, weight in _COUNTS.items() if n <= max(1, most)})
-        return self.scaled(
-            count, [factor for factor in _FACTORS if factor == 1 or count * factor <= 10 * most]
-        )
+        return self.scaled(count, most=most)
 
-    def scaled(self, count: int, factors=_FACTORS) -> Size:
-        """`count`, or in a large program a multiple of it."""
-        return self.size(count * self.choose.pick(factors) if self.is_large else count)
+    def scaled(self, count: int, most: int | None = None) -> Size:
+        """`count`, or what stands for it at this program's scale."""
+        most = max(count, self.max_points if most is None else most)
+        options = [count * factor for factor in self.scale.factors if count * factor <= most]
+        return self.size(self.choose.pick(options + [n for n in self.scale.extras if n <= most]))
 
     def shape(self, rank: int | None = None) -> list[Size]:
         shape = []
