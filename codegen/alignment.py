@@ -26,6 +26,7 @@ class Piece(NamedTuple):
 class Alignment:
     def __init__(self, sweeps: Sweeps, memory: Memory) -> None:
         self.sweeps, self.memory = sweeps, memory
+        self._ends: dict[int, Lanes] = {}  # not from `sweeps`, which gives a loop of that size the same axis
         self._cut: set[Expr] = (
             set()
         )  # a length that is cut once always is, so that all sweeps share their loads
@@ -68,7 +69,9 @@ class Alignment:
             return indices.bind(position, indices.blocks.select(is_head, before, after)), EVERYWHERE
 
         size = vector if head == ZERO else 2 * vector
-        (ends,) = self.sweeps.lanes([as_expr(size)], [size])
+        if size not in self._ends:
+            self._ends[size] = Lanes(as_expr(size), Axis(size))
+        ends = self._ends[size]
         return [Piece(row, in_middle), Piece(ends, at_ends)]
 
     def _first_of_row(self, row: Lanes, touch: Callable[[Expr], object]) -> Access | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from tilewright.codegen.blocks import Axes, Axis, Block, lanes_in, shape_of, union
+from tilewright.codegen.blocks import Axis, Block, lanes_in, shape_of, union
 from tilewright.codegen.reductions import At, Reduction
 from tilewright.codegen.storage import Storage
 from tilewright.codegen.sweeps import State
@@ -47,7 +47,9 @@ class Dotting(Reduction):
         is_whole = is_short or extent in self.sweeps.held
         preferred = _MAX_SIDE if is_whole else min(_STEP_BYTES // self.type.bytes, schedule.chunk // 4)
         depth = max(shallowest, min(padded(extent), preferred))
-        while depth >= shallowest and sum(lanes) * depth * self.type.bytes > schedule.stage_bytes:
+        # A dot that takes its depth at once has no stages, and so has their room.
+        room = schedule.stage_bytes * (schedule.num_stages if extent in self.sweeps.held else 1)
+        while depth >= shallowest and sum(lanes) * depth * self.type.bytes > room:
             depth //= 2
         sizes[self.depth_loop] = depth
         # A tile in registers cannot be read a row at a time, so its other reduced loops join the depth.
@@ -65,13 +67,25 @@ class Dotting(Reduction):
         depth = self.axes(self.reduced)
         flat = (Axis(lanes_in(rows)), Axis(lanes_in(columns)))
         type = I32 if self.type is I8 else F32
+        # Triton does not pipeline a load that is then transposed, so it gets axes that follow the depth's.
+        later = (
+            {axis: Axis(axis.size) for axis in columns}
+            if depth and columns[0].serial < depth[-1].serial
+            else {}
+        )
 
         def step(indices: list[Expr], state: State) -> State:
             here, mask = self.step_at(at, indices)
-            operands = self.frame(here).evaluate(factors)
+            there = {
+                loop: index.substitute({a: b.expr for a, b in later.items()}) for loop, index in here.items()
+            }
+            operands = [self.frame(p).evaluate([f])[0] for p, f in zip((here, there), factors, strict=True)]
             masked = (self.masked(block, mask, blocks.constant(0, block.type)) for block in operands)
             left, right = (blocks.cast(block, self.type) for block in masked)
-            matrices = self._matrix(left, rows, depth), self._matrix(right, depth, columns)
+            matrices = (
+                self._matrix(left, rows, depth),
+                self._matrix(right, depth, [later.get(a, a) for a in columns]),
+            )
             # Triton's default for f32 is TF32, on the cards that have it.
             precision = ', input_precision="ieee"' if self.type is F32 and not self.tf32 else ""
             options = ", out_dtype=tl.int32" if type is I32 else precision
@@ -87,7 +101,7 @@ class Dotting(Reduction):
         axes = [*rows, *columns]
         return {0: blocks.relabel(self._reshaped(product.text, flat, axes), axes, type)}
 
-    def _matrix(self, block: Block, first: Axes, second: Axes) -> str:
+    def _matrix(self, block: Block, first: Sequence[Axis], second: Sequence[Axis]) -> str:
         order = [*first, *second]
         text = self.blocks.arrange(self.blocks.broadcast(block, union(order)), order)
         return self._reshaped(text, order, [Axis(lanes_in(first)), Axis(lanes_in(second))])

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from tilewright.codegen.blocks import Axes, Axis, Block, Blocks, Mask, union
 from tilewright.compiler.analysis.bounds import is_nonnegative, lower_bound, simplify, upper_bound
-from tilewright.compiler.ir.affine import Atom, Call, Expr, Operand, Var, as_expr
+from tilewright.compiler.ir.affine import Atom, Call, Expr, Operand, Var, as_expr, maximum
 from tilewright.compiler.ir.types import I1, I32, I64, ScalarType
 
 _MAX_WEIGHT = 48  # atoms in an index
@@ -116,6 +116,10 @@ class Indices:
             operands += [self.blocks.cast(self.block(factor), type) for factor in factors]
             if abs(scale) != 1 or not parts:
                 parts.append(str(abs(scale)))
+            if scale == -1 and len(factors) == 1 and operands[-1].axes:
+                # Triton 3.6 takes every element of `c - lanes` to be as divisible as the first.
+                template += f"{' + ' * bool(template)}(~{parts[0]} + 1)"
+                continue
             template += (" - " if scale < 0 else " + ") if template else "-" * (scale < 0)
             template += " * ".join(parts)
         return self.blocks.apply(template, type, *operands, hint=hint)
@@ -164,13 +168,16 @@ class Indices:
             return self.blocks.cast(block, I32) if block.type.bits < 32 else block
         assert isinstance(atom, Call)
         type = I32 if all(map(fits_32_bits, atom.arguments)) else I64
-        operands = [self.operand(argument, type) for argument in atom.arguments]
+        arguments = list(atom.arguments)
+        if atom.function in ("floordiv", "mod") and not is_nonnegative(arguments[1] - 1):
+            arguments[1] = maximum(arguments[1], 1)  # LLVM would take a guard against zero to be dead
+        operands = [self.operand(argument, type) for argument in arguments]
         if atom.function in ("min", "max"):
             template = f"tl.{atom.function}imum({{0}}, {{1}})"
         elif is_nonnegative(atom.arguments[0]):  # Triton rounds towards zero
             template = "{0} // {1}" if atom.function == "floordiv" else "{0} % {1}"
         else:
-            operands = [self.value(argument, type) for argument in atom.arguments]
+            operands = [self.value(argument, type) for argument in arguments]
             template = "floordiv({0}, {1})" if atom.function == "floordiv" else "floormod({0}, {1})"
         result = operands[0]
         for operand in operands[1:]:

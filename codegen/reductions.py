@@ -14,6 +14,8 @@ from tilewright.codegen.memory import Place
 from tilewright.codegen.names import hint_for, position_of
 from tilewright.codegen.storage import Storage
 from tilewright.codegen.sweeps import Lanes, State, Step, axes_in
+from tilewright.compiler.analysis.contractions import reuses_inputs
+from tilewright.compiler.analysis.footprint import estimate
 from tilewright.compiler.analysis.reductions import Combiner, combiner_of
 from tilewright.compiler.analysis.selections import Selection
 from tilewright.compiler.ir.affine import Expr
@@ -40,6 +42,11 @@ class Reduction:
 
     def block_sizes(self) -> list[int]:
         return self.sweeps.block_sizes(self.extents, keep=self.kept)
+
+    def kept_block_sizes(self) -> list[int]:
+        """For running the reduced loops one iteration at a time."""
+        sizes = iter(self.sweeps.block_sizes([self.extents[loop] for loop in self.kept]))
+        return [next(sizes) if loop in self.kept else 1 for loop in range(self.op.num_loops)]
 
     def fold(self, at: At) -> dict[int, Block]:
         """The final block of each result that `fold` does not itself store."""
@@ -124,6 +131,10 @@ class Combining(Reduction):
     def __init__(self, storage: Storage, op: Structured, combiners: list[Combiner]) -> None:
         super().__init__(storage, op)
         self.combiners = combiners
+
+    def block_sizes(self) -> list[int]:
+        is_reusing = reuses_inputs(self.op, list(map(estimate, self.extents)))
+        return self.kept_block_sizes() if is_reusing else super().block_sizes()
 
     def fold(self, at: At) -> dict[int, Block]:
         blocks = self.blocks
@@ -282,10 +293,7 @@ class InOrder(Reduction):
     """Any body and any maps: the reduced loops run one iteration at a time."""
 
     def block_sizes(self) -> list[int]:
-        kept = dict(
-            zip(self.kept, self.sweeps.block_sizes([self.extents[loop] for loop in self.kept]), strict=True)
-        )
-        return [kept.get(loop, 1) for loop in range(self.op.num_loops)]
+        return self.kept_block_sizes()
 
     def stored_by_fold(self) -> Sequence[int]:
         return [i for i, map in enumerate(self.op.result_maps) if len(map.results) != len(self.kept)]

@@ -47,6 +47,10 @@ def render(op: Op, operands: Sequence[str], exact: bool) -> list[str]:
     if op.name in _ON_SIZES and _is_size(op.operands[0]):
         row = replace(row, triton=SCALAR_OPS[_ON_SIZES[op.name]].triton)
     types = [operand.element for operand in op.operands]
+    if op.name in _DIVISIONS and not constant_of(op.operands[1]):
+        # A division runs in lanes that a branch excludes, and LLVM would conclude that none is excluded.
+        divisor, zero = operands[1], literal(0, types[1])
+        operands = [operands[0], f"tl.where({divisor} == {zero}, {literal(1, types[1])}, {divisor})"]
     return _apply(row, types, operands, exact)
 
 

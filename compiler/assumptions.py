@@ -37,9 +37,13 @@ class Assumptions:
 
     @staticmethod
     def declared(function: Function) -> Assumptions:
-        """Contiguous and aligned tensors, of any size that their types allow."""
-        dense = ArgumentClass(contiguous=True, aligned=True)
-        return Assumptions(tuple(dense if arg.is_tensor else ArgumentClass() for arg in function.args))
+        """Contiguous, aligned and non-empty tensors, of any size that their types allow."""
+
+        def dense(arg: Value) -> ArgumentClass:
+            sizes = tuple(SizeClass(1, 2**63 - 1) if n is None else SizeClass(n, n) for n in arg.shape)
+            return ArgumentClass(sizes if None in arg.shape else None, contiguous=True, aligned=True)
+
+        return Assumptions(tuple(dense(arg) if arg.is_tensor else ArgumentClass() for arg in function.args))
 
     @staticmethod
     def none(function: Function) -> Assumptions:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tilewright.compiler.analysis.reductions import combiners_of, loops_of
@@ -11,6 +13,8 @@ from tilewright.compiler.ir.types import BF16, F16, F32, I8, I32, ScalarType
 
 MIN_DOT_SIZE = 16
 _REACH = 12
+_MANY_RESULTS = 256
+_SMALL_WINDOW = 128
 _PRODUCTS = {"arith.addf": "arith.mulf", "arith.addi": "arith.muli"}
 
 
@@ -66,3 +70,18 @@ def follows_contraction(op: Structured) -> bool:
             found += [p for p in producers if isinstance(p, Structured) and p not in found]
     # A product with one row, as in decoding, is a plain sum.
     return contraction_of(op) is not None or any(source.reduction_loops for source in found[1:])
+
+
+def reuses_inputs(op: Structured, extents: Sequence[int]) -> bool:
+    """Whether many results share each term, as in a small window or a table of distances.
+
+    Such a reduction is best tiled by its results, with its reduced loops run one iteration at a time.
+    """
+    kept = set(range(op.num_loops)) - set(op.reduction_loops)
+    terms = math.prod(extents[loop] for loop in op.reduction_loops)
+    if not op.reduction_loops or math.prod(extents[loop] for loop in kept) < _MANY_RESULTS:
+        return False
+    if any(len(index.dims()) > 1 for map in op.input_maps for index in map.results):
+        return terms <= _SMALL_WINDOW
+    sharers = (math.prod(extents[loop] for loop in kept - map.dims()) for map in op.input_maps)
+    return len(op.inputs) > 1 and min(sharers) >= MIN_DOT_SIZE

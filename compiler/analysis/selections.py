@@ -24,6 +24,7 @@ class Selection:
 
     best: int
     term: Value
+    wins: Op  # the comparison
     extremum: str
     last_wins: bool  # among equal terms
     stops_at_nan: bool  # a NaN becomes the best value, after which nothing beats it; otherwise it is skipped
@@ -60,7 +61,7 @@ def selection_of(op: Structured) -> Selection | None:
     if not backward_slice(op, payloads).isdisjoint(op.accumulators):
         return None
     stops_at_nan = combiner is not None and term.element.is_float
-    return Selection(best, term, extremum, predicate.endswith("e"), stops_at_nan, tuple(payloads))
+    return Selection(best, term, comparison, extremum, predicate.endswith("e"), stops_at_nan, tuple(payloads))
 
 
 def _orient(op: Structured, comparison: Op) -> tuple[Value, int, str] | None:

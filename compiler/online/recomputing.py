@@ -19,8 +19,13 @@ from tilewright.compiler.online.repairs import Repair
 _GROWTH = 2  # of a product over its operands, from which computing it again beats reading it
 
 
-def recompute_products(block: Block, sizes: Sizes, width: int, repairs: dict[Op, Repair]) -> None:
-    """A product is cheap if it reduces no more than `width` terms. Its readers may then walk it in steps."""
+def recompute_products(
+    block: Block, sizes: Sizes, width: int, repairs: dict[Op, Repair]
+) -> dict[Op, Hashable]:
+    """A product is cheap if it reduces no more than `width` terms. Its readers may then walk it in steps.
+
+    Returns the pass that each reader and each copy belongs to.
+    """
     cone: set[Op | None] = set()  # such products, and what is computed from them elementwise
     passes: dict[Op, Hashable] = {}
     depths: dict[Op | None, int] = {}  # how many passes must be over before an op can start
@@ -41,14 +46,19 @@ def recompute_products(block: Block, sizes: Sizes, width: int, repairs: dict[Op,
 
     for op in reversed(list(block)):  # what must be stored anyway is read from there
         if op in cone and any(
-            user not in cone and user not in passes for r in op.results for user in r.users
+            (user not in cone and user not in passes) or _tests_equality(user)
+            for r in op.results
+            for user in r.users
         ):
             _leave(op, cone)
+    members: dict[Op, Hashable] = {}
     copies: dict[Hashable, dict[Value, Value]] = {}
     for op, key in passes.items():
         if any(operand.op in cone for operand in op.operands):
             repairs.setdefault(op, Repair())
             op.set_operands(_copied(operand, cone, copies.setdefault(key, {})) for operand in op.operands)
+            members[op] = key
+    return members | {copy.op: key for key, made in copies.items() for copy in made.values() if copy.op}
 
 
 def _is_cheap_product(op: Structured, sizes: Sizes, width: int) -> bool:
@@ -57,6 +67,16 @@ def _is_cheap_product(op: Structured, sizes: Sizes, width: int) -> bool:
         return False
     operands = sum(points_in(sizes.shape(tensor)) for tensor in op.inputs)
     return points_in(sizes.shape(op.result)) >= _GROWTH * operands
+
+
+def _tests_equality(op: Op) -> bool:
+    """Two copies of a product round differently, so `x == max(x)` must read one."""
+    return any(
+        inner.name == "arith.cmpf"
+        and inner.attrs["predicate"][1:] in ("eq", "ne")
+        and len({v for v in inner.operands if v.block is inner.block}) == 2
+        for inner in op.walk()
+    )
 
 
 def _leave(op: Op, cone: set[Op | None]) -> None:

@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from tilewright.compiler.analysis.contractions import Contraction, contraction_of
-from tilewright.compiler.analysis.footprint import estimated_bytes, padded, points_in
+from tilewright.compiler.analysis.contractions import Contraction, contraction_of, reuses_inputs
+from tilewright.compiler.analysis.footprint import estimate, estimated_bytes, padded, points_in
 from tilewright.compiler.analysis.reductions import combiners_of
 from tilewright.compiler.analysis.sizes import Shape, Sizes
 from tilewright.compiler.ir.affine import ONE, ZERO
@@ -50,6 +50,12 @@ class Node:
             math.prod(padded(self.extents[loop]) for loop in side) for side in (found.rows, found.columns)
         ]
         return found if found.suits_dot(*sides) else None
+
+    @cached_property
+    def block_loops(self) -> list[int]:
+        """The loops that the generator spreads over lanes."""
+        is_reusing = not self.contraction and reuses_inputs(self.op, list(map(estimate, self.extents)))
+        return self.kept_loops if is_reusing else list(range(self.op.num_loops))
 
     @cached_property
     def points(self) -> int:

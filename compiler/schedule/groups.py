@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -27,6 +27,7 @@ class Setting:
     target: Target
     unit_strides: dict[Value, int | None]  # of each argument that is not contiguous: its densest dimension
     repairs: dict[Op, Repair] = field(default_factory=dict)
+    passes: dict[Op, Hashable] = field(default_factory=dict)  # over products that each computes for itself
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,8 +107,12 @@ class Group:
     @cached_property
     def contiguous(self) -> list[Dimension]:
         """The dimensions along which some large tensor is adjacent in memory."""
-        found, largest = set(), max(node.points for node in self.nodes)
+        found: set[tuple[Node, int | None]] = set()
+        largest = max(node.points for node in self.nodes)
         for node in self.nodes:
+            if len(node.block_loops) < node.op.num_loops:  # a tile as wide in each operand reuses the most
+                along = ([loop for loop in map.positions if loop in node.block_loops] for map in node.op.maps)
+                found.update((node, loops[-1]) for loops in along if loops)
             written = zip(node.op.results, (map.positions for map in node.op.result_maps), strict=True)
             for tensor, loops in [*node.reads, *written]:
                 points = points_in(self.setting.sizes.shape(tensor))
@@ -118,7 +123,7 @@ class Group:
 
     def inner(self, grid: Collection[Dimension]) -> int:
         """The padded size of the largest iteration space at one point of `grid`."""
-        return max(self.span(node, range(node.op.num_loops), grid) for node in self.nodes)
+        return max(self.span(node, node.block_loops, grid) for node in self.nodes)
 
     def span(self, node: Node, loops: Collection[int], grid: Collection[Dimension]) -> int:
         tiled = {dim.loops.get(node) for dim in grid}

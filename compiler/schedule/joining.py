@@ -38,6 +38,8 @@ def joined(first: Group, second: Group, shared: Shared | None) -> Group | str:
     setting, nodes = first.setting, first.nodes + second.nodes
     if len(first.ops) + len(second.ops) > _MAX_OPS:
         return "the kernel is long enough already"
+    if len({setting.passes[node.op] for node in nodes if node.op in setting.passes}) > 1:
+        return "they are different passes over a product, and each computes it for itself"
     between = [*_edges(first.nodes, second.nodes), *_edges(second.nodes, first.nodes)]
     images = _paired(first, second, between, shared)
     dims = tuple(dict.fromkeys(dim for dim in images.values() if len(dim.loops) == len(nodes)))
@@ -136,6 +138,12 @@ def _can_go_first(loops: LoopOf, edges: list[_Edge]) -> bool:
     """Whether the nodes of `loops` can finish their walk before any node that reads from them starts."""
     has_costly_tiles = any(node.op.reduction_loops and not node.reduces(loop) for node, loop in loops.items())
     later: set[Node] = set()
+    # A product from outside the walk would be computed again within it, and would round differently.
+    has_outer_product = any(edge.producer.is_product and edge.producer not in loops for edge in edges)
+    if has_outer_product and any(
+        e.producer not in loops and loops.get(e.consumer, -1) in e.loops for e in edges
+    ):
+        return False
     for producer, _, consumer, _ in edges:
         if consumer in loops and producer in later:
             return False

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 
-from tilewright.compiler.analysis.contractions import contraction_of
+from tilewright.compiler.analysis.contractions import contraction_of, reuses_inputs
 from tilewright.compiler.analysis.footprint import estimate, padded, power_of_two
 from tilewright.compiler.ir.affine import Expr
 from tilewright.compiler.ir.ops import Forall, Structured
@@ -42,7 +42,8 @@ def schedule_for(
         threads = _WARPGROUP_THREADS * (2 if accumulators >= (2 * _WARPGROUP_ROWS) ** 2 else 1)
     else:
         written = [op.operands[0] for op in loop.walk() if op.name.endswith("insert_slice")]
-        spaces = [sizes.extents(op) for op in ops if not op.is_elementwise]
+        reductions = {op: sizes.extents(op) for op in ops if not op.is_elementwise}
+        spaces = [e for op, e in reductions.items() if not reuses_inputs(op, list(map(estimate, e)))]
         spaces += [sizes.shape(tile) for tile in written if not tile.defined_by("scf.for", "scf.forall")]
         threads = max(map(block, spaces), default=1) // target.thread_elements
         threads = threads if threads <= _MAX_THREADS // 2 else min(threads // 2, _MAX_THREADS)

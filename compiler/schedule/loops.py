@@ -147,5 +147,4 @@ def _wrap_in_one_program(loop: For, sizes: Sizes) -> None:
     loop.move_before(program.body.terminator)
     for result, shared_out, stored in zip(loop.results, program.carried, program.results, strict=True):
         result.replace_uses(stored)
-        lengths = [Builder.after(loop).materialize(size) for size in sizes.shape(result)]
-        parallel_insert(result, shared_out, [0] * result.rank, lengths)
+        parallel_insert(result, shared_out, [0] * result.rank, Builder.after(loop).sizes(shared_out))

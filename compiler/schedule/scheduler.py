@@ -22,6 +22,7 @@ from tilewright.compiler.schedule.launches import schedule_for
 from tilewright.compiler.schedule.loops import move_loops_to_kernels
 from tilewright.compiler.schedule.placement import LAZY, host_blocks, is_scalar_op, place_scalars
 from tilewright.compiler.schedule.schedule import Dispatch
+from tilewright.compiler.schedule.selections import split_selections
 from tilewright.compiler.schedule.tiles import choose_tiling, is_long
 
 
@@ -38,11 +39,14 @@ class Scheduler:
         detach_shared_outs(self.function, self.sizes)
         self.refusals += serialize_unbounded(self.function, self.sizes)
         _remove_dead(self.function.body)
+        for block in host_blocks(self.function.body):
+            split_selections(block, self.sizes, self.setting.target)
         self._kernel_scalars = place_scalars(self.function)
         for block in host_blocks(self.function.body):
             self.setting.repairs.update(make_online(block, self.sizes, partial(is_long, self.setting.target)))
             _remove_dead(block)
-            recompute_products(block, self.sizes, self.setting.target.dot_width, self.setting.repairs)
+            width = self.setting.target.dot_width
+            self.setting.passes.update(recompute_products(block, self.sizes, width, self.setting.repairs))
             _remove_dead(block)
             assign_buffers(block, self.sizes, self._kernel_scalars)
             _remove_dead(block)
@@ -58,9 +62,8 @@ class Scheduler:
         tilings = {group: choose_tiling(group) for group in grouping.groups}
         split = {group: tiling for group, tiling in tilings.items() if tiling.is_split}
         stored = _stored_results(graph, tilings)
-        self.stored |= {
-            v.op.span for v in stored if v.op in graph.nodes and v.op and v not in self.function.returned
-        }
+        passed_on = stored - set(self.function.returned)
+        self.stored |= {op.span for op in graph.nodes if not passed_on.isdisjoint(op.results)}
         positions = {op: float(position) for position, op in enumerate(block)}
         formed: set[Op] = set()
         for group, tiling in (split or tilings).items():

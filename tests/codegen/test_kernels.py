@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tilewright as tw
-from tests.support.kernels import counting_loads, meta, program_for, run, text_of
+from tests.support.kernels import counting_loads, global_accesses, meta, program_for, run, text_of
 
 
 def centred(x):
@@ -130,3 +130,69 @@ def test_the_host_only_allocates():
         kernel(x)
     assert torch.ops.aten.empty.memory_format in seen
     assert {function.namespace for function in seen} == {"aten"}
+
+
+@pytest.mark.parametrize(
+    ("predicate", "nan_at", "expected"),
+    [("ogt", None, 700), ("oge", None, 1300), ("oge", 705, 700), ("ogt", 650, 3)],
+)
+def test_an_argmax_of_one_long_row_is_split(predicate, nan_at, expected, device):
+    text = ARGMAX.replace("PREDICATE", predicate).replace("3x300", "1x1500").replace("<3x", "<1x")
+    x = torch.zeros(1, 1500)
+    x[0, 3], x[0, [700, 1300]] = 1.0, 2.0
+    if nan_at:
+        x[0, nan_at] = math.nan
+    assert run(text, x, target="tiny", device=device).tolist() == [expected]
+    assert tw.compile(text, target="tiny").explain(x).launches[0].grid[0] > 4
+
+
+def test_a_division_keeps_its_guard_against_zero():
+    """LLVM deletes the branch if it sees the division run on a divisor that may be zero."""
+    text = """
+    func.func @f(%x: tensor<32xi32>, %d: tensor<32xi32>) -> tensor<32xi32> {
+      %zero = arith.constant 0 : i32
+      %otherwise = arith.constant 777 : i32
+      %r = linalg.map ins(%x, %d : tensor<32xi32>, tensor<32xi32>) outs(%x : tensor<32xi32>)
+          (%a: i32, %b: i32) {
+        %divides = arith.cmpi ne, %b, %zero : i32
+        %q = scf.if %divides -> i32 {
+          %rest = arith.remui %a, %b : i32
+          scf.yield %rest : i32
+        } else {
+          scf.yield %otherwise : i32
+        }
+        linalg.yield %q : i32
+      }
+      return %r : tensor<32xi32>
+    }"""
+    x = meta(32, dtype=torch.int32)
+    assert "777" in tw.compile(text).explain(x, x, target="sm_90").launches[0].ptx
+
+
+def test_a_reversed_index_is_not_taken_for_aligned():
+    """Rows of 129 floats start anywhere, so a 16-byte load of one would fault."""
+    text = """
+    func.func @f(%x: tensor<4096x129xf32>) -> tensor<2048x128xf32> {
+      %back = tensor.extract_slice %x[2048, 0] [2048, 128] [-1, 1]
+          : tensor<4096x129xf32> to tensor<2048x128xf32>
+      return %back : tensor<2048x128xf32>
+    }"""
+    (launch,) = tw.compile(text).explain(meta(4096, 129, dtype=torch.float32), target="sm_90").launches
+    assert ("ld", 16) not in global_accesses(launch.ptx)
+
+
+def test_both_operands_of_a_dot_are_prefetched():
+    x = meta(4096, 4096)
+    (launch,) = tw.compile(text_of(lambda x, y: x @ y, x, x)).explain(x, x, target="sm_80").launches
+    assert "cp.async" in launch.ptx
+    assert "ld.global" not in launch.ptx
+
+
+def test_a_product_that_is_compared_with_its_max_is_computed_once(device):
+    def ties(q, k, g):
+        z = q @ k.transpose()
+        is_top = z.map("arith.cmpf oeq,", z.max(-1), result="i1")
+        return (g / (z * 0.0).masked_fill(is_top, 1.0).sum(-1)) * (z * 0.0).masked_fill(is_top, 1.0)
+
+    q, k, g = torch.randn(48, 32), torch.randn(150, 32), torch.ones(48, 1)
+    assert run(text_of(ties, q, k, g), q, k, g, device=device).sum(-1).tolist() == [1.0] * 48

@@ -100,7 +100,10 @@ def lower_gather(op: Op, rewriter: Rewriter) -> Outcome:
 
 @pattern("tensor.scatter", "tm_tensor.scatter")
 def lower_scatter(op: Op, rewriter: Rewriter) -> Outcome:
-    """Programs share out the dimensions that are not indexed, and each applies every update in order."""
+    """Programs share out the dimensions that are not indexed, and updates whose indices are unique.
+
+    Otherwise each applies every update in order.
+    """
     updates, indices, dest = (
         op.operands if op.name == "tm_tensor.scatter" else [op.operands[i] for i in (0, 2, 1)]
     )
@@ -111,7 +114,12 @@ def lower_scatter(op: Op, rewriter: Rewriter) -> Outcome:
     free = [d for d in range(dest.rank) if d not in indexed]
     steps = {d: _SCATTER_TILE if d == free[-1] else 1 for d in free}
     shared = [d for d in free if isinstance(size := window[d], Value) or size > steps[d]]
-    grid = rewriter.forall([(0, window[d], steps[d]) for d in shared] or [(0, 1, 1)], [dest])
+    # Unique indices may still start windows that overlap.
+    is_unique = op.attrs.get("unique", op.attrs.get("unique_indices")) and all(
+        window[d] == 1 for d in indexed
+    )
+    ranges: list[tuple[Index, Index, Index]] = [(0, window[d], steps[d]) for d in shared]
+    grid = rewriter.forall([*ranges, (0, count, 1)] if is_unique else ranges or [(0, 1, 1)], [dest])
 
     program = Builder(grid.body, grid.body.terminator, op.span)
     origin: list[Index] = [0] * dest.rank
@@ -122,13 +130,15 @@ def lower_scatter(op: Op, rewriter: Rewriter) -> Outcome:
             if steps[d] == 1
             else program.compute(lambda n, i: minimum(_SCATTER_TILE, n - i), window[d], start)
         )
-    tile_sizes = [dest_sizes[d] if d in indexed else window[d] for d in range(dest.rank)]
-    loop = program.for_loop(0, count, 1, [program.extract_slice(grid.carried[0], origin, tile_sizes)])
-    parallel_insert(loop.result, grid.carried[0], origin, tile_sizes)
-
-    step, (tile,) = Builder(loop.body, loop.body.terminator, op.span), loop.carried
-    row = delinearized(step, loop.induction_vars[0], batch)
-    offsets: list[Index] = [0] * dest.rank
+    if is_unique:
+        step, tile, number, offsets = program, grid.carried[0], grid.induction_vars[-1], list(origin)
+    else:
+        tile_sizes = [dest_sizes[d] if d in indexed else window[d] for d in range(dest.rank)]
+        loop = program.for_loop(0, count, 1, [program.extract_slice(grid.carried[0], origin, tile_sizes)])
+        parallel_insert(loop.result, grid.carried[0], origin, tile_sizes)
+        step, (number, tile) = Builder(loop.body, loop.body.terminator, op.span), loop.body.args
+        offsets = [0] * dest.rank
+    row = delinearized(step, number, batch)
     for column, d in enumerate(indexed):
         offsets[d] = position = _coordinate(step, indices, row, column)
         room = step.compute(lambda size, taken: size - taken + 1, dest_sizes[d], window[d])
@@ -139,7 +149,10 @@ def lower_scatter(op: Op, rewriter: Rewriter) -> Outcome:
     if op.regions:
         old = step.extract_slice(tile, offsets, window, kept_dims=kept)
         update = step.elementwise([update], old, lambda builder, args: inline_block(builder, op.body, args))
-    loop.body.terminator.set_operands([step.insert_slice(update, tile, offsets, window)])
+    if is_unique:
+        parallel_insert(update, tile, offsets, window)
+    else:
+        step.block.terminator.set_operands([step.insert_slice(update, tile, offsets, window)])
     return grid.results
 
 
