@@ -17,8 +17,9 @@ from torch.utils.checkpoint import CheckpointPolicy
 from tilewright.compiler.diagnostics import Error
 from tilewright.runtime.backend import decompositions, graphs
 from tilewright.runtime.backend.assembly import Assembly, Settings
+from tilewright.runtime.backend.lowering.table import Kind, kind_of
 from tilewright.runtime.backend.matmuls import find_attention
-from tilewright.runtime.backend.nodes import is_size
+from tilewright.runtime.backend.nodes import is_size, packet
 from tilewright.runtime.backend.placement import lowerable, place
 from tilewright.runtime.compilation import known_target
 
@@ -90,7 +91,21 @@ def _split_passes(joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, **op
     for node in reversed(joint.graph.nodes):
         if node in forward:
             forward.update(node.all_input_nodes)
-    for node in find_attention(lowerable(joint.graph).ours).scores & forward:
+    policies = dict.fromkeys(
+        find_attention(lowerable(joint.graph).ours).scores, CheckpointPolicy.MUST_RECOMPUTE
+    )
+    # The gradient of a max looks for the elements that equal it, which a second computation may round away.
+    policies |= {_base(n): CheckpointPolicy.MUST_SAVE for n in forward if _is_searched_for_its_extreme(n)}
+    for node in forward.intersection(policies):
         if "recompute" not in node.meta:  # else the user's checkpoint has decided
-            node.meta.update(recompute=CheckpointPolicy.MUST_RECOMPUTE, ac_graph_id=0)
+            node.meta.update(recompute=policies[node], ac_graph_id=0)
     return min_cut_rematerialization_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **options)
+
+
+def _base(node: Node) -> Node:
+    return _base(node.all_input_nodes[0]) if kind_of(node) is Kind.VIEW else node
+
+
+def _is_searched_for_its_extreme(node: Node) -> bool:
+    uses = set(map(packet, node.users))
+    return aten.eq in uses and not uses.isdisjoint((aten.amax, aten.amin, aten.max, aten.min))

@@ -210,6 +210,39 @@ def test_attention_in_plain_ops_saves_no_scores(randn, batch):
     assert [(len(graph.regions), graph.kept) for graph in graphs] == [(1, []), (1, [])]
 
 
+def test_the_gradient_of_a_max_finds_the_element_that_won(randn):
+    x, y = (randn(6, 300, dtype=torch.bfloat16, requires_grad=True) for _ in range(2))
+
+    def peak(x, y):
+        return (x * y).amax(-1)
+
+    found = torch.autograd.grad(compiled(peak, options={"target": "tiny"})(x, y).sum(), (x, y))
+    torch.testing.assert_close(found, torch.autograd.grad(peak(x, y).sum(), (x, y)))
+
+
+def test_a_narrow_value_is_rounded_before_it_is_compared(randn):
+    def is_peak(x, y):
+        product = x * y
+        return product == product.amax(-1, keepdim=True)
+
+    x, y = (randn(3, 600, dtype=torch.bfloat16) for _ in range(2))
+    assert torch.equal(compiled(is_peak, options={"target": "tiny"})(x, y), is_peak(x, y))
+    assert compiled(lambda x, y, z: x * y == z)(x, y, x * y).all()
+
+
+def test_a_max_that_is_differentiated_saves_its_scores(randn):
+    def attention(q, k, v):
+        scores = q @ k.mT
+        weights = (scores - scores.amax(-1, keepdim=True)).exp()
+        return weights / weights.sum(-1, keepdim=True) @ v
+
+    args = [randn(2, 150, 32, requires_grad=True) for _ in range(3)]
+    result = compiled(attention)(*args)
+    assert (2, 150, 150) in [tensor.shape for tensor in result.grad_fn.saved_tensors]
+    expected = torch.autograd.grad(attention(*args).sum(), args)
+    torch.testing.assert_close(torch.autograd.grad(result.sum(), args), expected, rtol=1e-3, atol=1e-3)
+
+
 @pytest.mark.parametrize(
     ("depth", "epilogue", "is_ours"), [(512, F.gelu, True), (512, torch.neg, False), (8192, F.gelu, False)]
 )

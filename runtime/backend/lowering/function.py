@@ -52,7 +52,11 @@ class Translation:
             result = self.emitter.empty(out)
         else:
             args: Any = map_arg((node.args, node.kwargs), self._argument)
-            result = rule(self.emitter, out, *args[0], **args[1])
+            # Narrow arithmetic may be held in f32, but a conversion rounds, as a comparison needs.
+            is_compared = any(packet(user) in pointwise.COMPARISONS for user in node.users)
+            widens = is_compared and computes and kind is Kind.POINTWISE
+            held = Spec(out.shape, out.element.widened) if widens else out
+            result = self.emitter.convert(rule(self.emitter, held, *args[0], **args[1]), out.element)
         result.value.name = result.value.name or (plain_name(node) if result.value.op else None)
         self.tensors[node] = result
 

@@ -184,7 +184,8 @@ _ARITHMETIC: dict[Any, Formula] = {
     aten.add: lambda x, y, alpha=None: x + (y if alpha is None else y * alpha),
     aten.sub: lambda x, y, alpha=None: x - (y if alpha is None else y * alpha),
     aten.mul: Element.__mul__,
-    **dict.fromkeys((aten.div, aten.true_divide), _divide),
+    aten.div: _divide,
+    aten.true_divide: _divide,
 }
 _IN_RESULT_TYPE: dict[Any, Formula] = {
     **{getattr(aten, name): _function(name) for name in _FUNCTIONS.split()},
@@ -220,6 +221,7 @@ _IN_COMMON_TYPE: dict[Any, Formula] = {
     aten.isinf: lambda x: x.apply("math.isinf", type=I1) if x.type.is_float else x.differs(x),
 }
 
+COMPARISONS = frozenset(_IN_COMMON_TYPE)
 COPIES: dict[Any, Rule] = {
     **dict.fromkeys((aten.clone, aten._to_copy, aten.lift_fresh_copy, aten.scalar_tensor), _copy_of(0)),
     **dict.fromkeys((aten.copy, aten.full, aten.full_like, aten.fill), _copy_of(1)),
