@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from tilewright.codegen.blocks import Axes, Axis, Block, Blocks, Mask, union
+from tilewright.codegen.scalars import negated
 from tilewright.compiler.analysis.bounds import is_nonnegative, lower_bound, simplify, upper_bound
 from tilewright.compiler.ir.affine import Atom, Call, Expr, Operand, Var, as_expr, maximum
 from tilewright.compiler.ir.types import I1, I32, I64, ScalarType
@@ -117,8 +118,7 @@ class Indices:
             if abs(scale) != 1 or not parts:
                 parts.append(str(abs(scale)))
             if scale == -1 and len(factors) == 1 and operands[-1].axes:
-                # Triton 3.6 takes every element of `c - lanes` to be as divisible as the first.
-                template += f"{' + ' * bool(template)}(~{parts[0]} + 1)"
+                template += " + " * bool(template) + negated(parts[0])
                 continue
             template += (" - " if scale < 0 else " + ") if template else "-" * (scale < 0)
             template += " * ".join(parts)

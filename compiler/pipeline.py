@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 from tilewright.compiler.analysis.sizes import Sizes
 from tilewright.compiler.assumptions import Assumptions
-from tilewright.compiler.diagnostics import Refusal
+from tilewright.compiler.diagnostics import CompileError, Refusal
 from tilewright.compiler.ir.ops import Function
+from tilewright.compiler.ir.types import F8E4M3FN
 from tilewright.compiler.online.concats import split_at_concats
 from tilewright.compiler.online.gathers import sum_instead_of_gathering
 from tilewright.compiler.online.narrowing import narrow_contractions
@@ -61,6 +62,7 @@ def _lower_in_place(
         else:
             step(function)
         after_pass(name, function)
+    _require_types(function, target)
     sizes = Sizes(function)
     for name, rewrite in _PREPARATIONS:
         if [block for block in host_blocks(function.body) if rewrite(block, sizes)]:
@@ -79,6 +81,14 @@ def _lower_in_place(
     # What elementwise fusion left apart, the scheduler has mostly put in one kernel since.
     lasting = [refusal for refusal in refusals if refusal.at in scheduler.stored]
     return Lowered(function, assumptions, target, dispatches, lasting + scheduler.refusals)
+
+
+def _require_types(function: Function, target: Target) -> None:
+    for op in () if target.has_f8e4m3 else function.walk():
+        if any(value.element is F8E4M3FN for value in (*op.operands, *op.results)):
+            raise CompileError(
+                f"{target.name} has no f8E4M3FN", op.span, help="it needs sm_89 or later; f8E5M2 runs on any"
+            )
 
 
 def form_dispatches(function: Function, target: Target) -> None:

@@ -137,11 +137,13 @@ def _load(path: str, parameter: Value) -> Any:
         raise ArgumentError(f"cannot read {path}: {error.strerror or error}") from None
     except Exception:  # the loaders have no common error for a damaged file
         raise ArgumentError(f"{path} does not hold a plain numeric array") from None
+    if isinstance(loaded, torch.Tensor) and loaded.is_meta:
+        raise ArgumentError(f"{path} holds a meta tensor, which has no data")
     is_scalar = isinstance(loaded, torch.Tensor) and not parameter.is_tensor and not loaded.dim()
     return loaded.item() if is_scalar else loaded
 
 
 def _from_numpy(array: Any, element: ScalarType) -> torch.Tensor:
-    tensor = torch.from_numpy(np.asarray(array))
+    tensor = torch.from_numpy(np.asarray(array, array.dtype.newbyteorder("=")))
     numpy_lacks_type = not hasattr(np, element.torch)
     return tensor.to(torch_dtype(element)) if numpy_lacks_type and tensor.is_floating_point() else tensor

@@ -27,6 +27,10 @@ class Target:
     dot_width: int = 256  # the widest result of a dot that stays in registers for other ops to use
     launch_bytes: int = 6_000_000  # what the card could move in the time that one more launch takes
 
+    @property
+    def has_f8e4m3(self) -> bool:
+        return not isinstance(self.arch, int) or self.arch >= 89
+
 
 _TARGETS = {
     target.name: target

@@ -12,9 +12,10 @@ from tilewright.runtime import timing
 from tilewright.runtime.compilation import Compilation
 
 MATCHES = "matches the torch reference"
+PROGRAMS = sorted(path for path in EXAMPLES.glob("*.mlir") if "func.func" in path.read_text())
 
 
-@pytest.mark.parametrize("example", sorted(EXAMPLES.glob("*.mlir")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("example", PROGRAMS, ids=lambda path: path.stem)
 def test_examples_run_on_made_up_inputs(cli, example, device):
     out = cli("run", example).out
     assert MATCHES in out
@@ -24,7 +25,8 @@ def test_examples_run_on_made_up_inputs(cli, example, device):
 def test_files_and_scalars(cli, tmp_path):
     np.save(tmp_path / "x.npy", np.array([1, 2], np.float32))
     torch.save(torch.tensor([1.0, 2.0]), tmp_path / "x.pt")
-    for name in ("x.npy", "x.pt"):
+    np.save(tmp_path / "big_endian.npy", np.array([1, 2], ">f4"))
+    for name in ("x.npy", "x.pt", "big_endian.npy"):
         out = cli("run", "-", "--input", tmp_path / name, "--input", "1.5", "--input", "-1", stdin=SCALE).out
         assert "result 0: 2xf32  [0.5, 2]" in out
 
@@ -77,6 +79,11 @@ def test_pickles_are_not_executed(cli, tmp_path):
     for name in ("x.pt", "x.npy"):
         assert "plain numeric array" in cli("run", SOFTMAX, "--input", tmp_path / name, status=1).err
     assert not (tmp_path / "made").exists()
+
+
+def test_a_saved_meta_tensor_is_refused(cli, tmp_path):
+    torch.save(torch.empty(2, 3, device="meta"), tmp_path / "x.pt")
+    assert "no data" in cli("run", SOFTMAX, "--input", tmp_path / "x.pt", status=1).err
 
 
 @pytest.mark.parametrize("name", ["x.npy", "x.pt"])

@@ -196,3 +196,33 @@ def test_a_product_that_is_compared_with_its_max_is_computed_once(device):
 
     q, k, g = torch.randn(48, 32), torch.randn(150, 32), torch.ones(48, 1)
     assert run(text_of(ties, q, k, g), q, k, g, device=device).sum(-1).tolist() == [1.0] * 48
+
+
+def test_a_row_counted_backwards_in_i32_is_not_taken_for_aligned(device):
+    text = """
+    func.func @f(%x: tensor<4096x129xf32>, %last: i32) -> tensor<2048x128xf32> {
+      %empty = tensor.empty() : tensor<2048x128xf32>
+      %back = linalg.map outs(%empty : tensor<2048x128xf32>) () {
+        %i = linalg.index 0 : index
+        %j = linalg.index 1 : index
+        %narrow = arith.index_cast %i : index to i32
+        %counted = arith.subi %last, %narrow : i32
+        %row = arith.index_cast %counted : i32 to index
+        %element = tensor.extract %x[%row, %j] : tensor<4096x129xf32>
+        linalg.yield %element : f32
+      }
+      return %back : tensor<2048x128xf32>
+    }"""
+    x = torch.randn(4096, 129)
+    (launch,) = tw.compile(text).explain(x, 2048, target="sm_90").launches
+    assert ("ld", 16) not in global_accesses(launch.ptx)
+    assert torch.equal(tw.compile(text)(x.to(device), 2048).cpu(), x[1:2049, :128].flip(0))
+
+
+def test_a_type_that_the_target_lacks_is_a_located_error():
+    text = """func.func @f(%x: tensor<64xf8E4M3FN>) -> tensor<64xf32> {
+      %y = arith.extf %x : tensor<64xf8E4M3FN> to tensor<64xf32>
+      return %y : tensor<64xf32>
+    }"""
+    with pytest.raises(tw.CompileError, match=r":2:\d+: error: sm_80 has no f8E4M3FN"):
+        tw.compile(text).explain(meta(64, dtype=torch.float8_e4m3fn), target="sm_80")
