@@ -41,10 +41,11 @@ TOLERANCES = {torch.float32: {"rtol": 2e-5, "atol": 2e-5}, torch.bfloat16: {"rto
 
 @pytest.fixture(scope="module")
 def opinfos():
-    frozen = torch.backends.flags_frozen()
-    from torch.testing._internal.common_methods_invocations import op_db
+    # The import would otherwise forbid later tests to set the flags of `torch.backends`.
+    with torch.backends.__allow_nonbracketed_mutation():
+        from torch.testing._internal.common_methods_invocations import op_db
 
-    setattr(torch.backends, "__allow_nonbracketed_mutation_flag", not frozen)  # which that import clears
+    assert not torch.backends.flags_frozen()
     return {f"{op.name}.{op.variant_test_name}".rstrip("."): op for op in op_db}
 
 
