@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from graphlib import TopologicalSorter
 
 from tilewright.compiler.diagnostics import CompileError
 from tilewright.compiler.ir.core import Block, Op
 from tilewright.compiler.ir.ops import Function
 from tilewright.compiler.ir.verifier import verify
 from tilewright.compiler.syntax.printer import print_op
+
+_MOST_INLINED_OPS = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -49,16 +52,26 @@ def lookup(op: Op, symbol: str) -> Function:
     raise CompileError(f"there is no function @{symbol}", op.span)
 
 
-def _require_bodies(entry: Function) -> None:
-    """MLIR lets a function call one that is only declared, but that cannot be compiled."""
-    unvisited = {op.symbol: op for op in entry.block if isinstance(op, Function)}
+def _require_inlinable(entry: Function) -> None:
+    """MLIR lets a function call one that is only declared, and lets calls multiply without bound."""
+    functions = {op.symbol: op for op in entry.block if isinstance(op, Function)}
+    callees: dict[Function, list[Function]] = {}
     pending = [entry]
     while pending:
-        for call in calls_in(pending.pop()):
-            if callee := unvisited.pop(call.attrs["callee"], None):
-                if not callee.regions:
+        if (caller := pending.pop()) not in callees:
+            callees[caller] = []
+            for call in calls_in(caller):
+                if not (callee := functions[call.attrs["callee"]]).regions:
                     raise CompileError(f"@{callee.symbol} has no body", call.span, "define it in this module")
-                pending.append(callee)
+                callees[caller].append(callee)
+            pending += callees[caller]
+    sizes: dict[Function, int] = {}
+    for caller in TopologicalSorter(callees).static_order():
+        inlined = sum(sizes[callee] for callee in callees[caller])
+        if inlined > _MOST_INLINED_OPS:
+            message = f"the calls in @{caller.symbol} expand to more than {_MOST_INLINED_OPS} ops"
+            raise CompileError(message, caller.span, "repeat work with scf.for")
+        sizes[caller] = inlined + sum(1 for _ in caller.walk())
 
 
 def _listed(symbols: Iterable[str]) -> str:
@@ -93,7 +106,7 @@ class Module:
             raise self._ambiguity(candidates)
         if isinstance(candidates[0], Failure):
             raise candidates[0].error
-        _require_bodies(candidates[0])
+        _require_inlinable(candidates[0])
         return candidates[0]
 
     def _outermost(self, candidates: list[Function | Failure]) -> list[Function | Failure]:

@@ -97,3 +97,12 @@ def test_a_chunk_that_lacks_a_brace_does_not_stop_the_next():
     assert module.entry("good").symbol == "good"
     with pytest.raises(CompileError, match="ends too early"):
         module.entry("open")
+
+
+def test_calls_that_multiply_past_the_limit_are_refused_without_inlining_them():
+    twice = [function(f"g{i}", f"call @g{i + 1}() : () -> ()\n" * 2) for i in range(40)]
+    module = parse("".join([*twice, function("g40")]))
+    assert module.entry("g30").symbol == "g30"
+    with pytest.raises(CompileError, match="expand to more than 1000000 ops") as caught:
+        module.entry()
+    assert caught.value.at is not None
