@@ -23,8 +23,8 @@ DTYPES = {
     "i32": torch.int32,
     "i64": torch.int64,
 }
-SMALL = 4  # no finite element of an argument is larger, unless it is `large`
-LARGE = 50 * SMALL
+SMALL, _RISE = 4, 6
+BOUNDS = {"large": 50 * SMALL, "rising": SMALL + _RISE}  # on finite elements; for other kinds, SMALL
 LONG_ROWS, COMPILE_ONLY = "// long rows", "// compile only"
 _INF = float("inf")
 
@@ -37,21 +37,31 @@ def _special(tensor, generator):
 
 
 def _masked(tensor, generator):
-    """Each row starts or ends with a run of -inf, which may be all of it."""
+    """Each row starts or ends with a run of -inf, which may be all of it. Its maximum comes late."""
     if tensor.dim() == 0:
         return tensor
     *rows, length = tensor.shape
     cut = torch.randint(0, length + 1 + length // 4, [*rows, 1], generator=generator)
     hidden = torch.arange(length) < cut
     hidden = torch.where(torch.rand([*rows, 1], generator=generator) < 0.7, hidden, hidden.flip(-1))
-    return tensor.masked_fill(hidden, -_INF)
+    return (tensor - SMALL * (torch.arange(length) < length // 2) * (tensor > 0)).masked_fill(hidden, -_INF)
+
+
+def _rising(tensor, _):
+    """Along the longest dimension, so that a running maximum or mean keeps moving."""
+    if tensor.numel() < 2:
+        return tensor
+    length = max(tensor.shape)
+    dim = tensor.shape.index(length)
+    return (tensor.movedim(dim, -1) + torch.arange(length) * _RISE // length).movedim(-1, dim).contiguous()
 
 
 VALUES = {
+    "rising": _rising,
     "small": lambda tensor, _: tensor,
     "special": _special,
     "masked": _masked,
-    "large": lambda tensor, _: tensor * (LARGE // SMALL),
+    "large": lambda tensor, _: tensor * (BOUNDS["large"] // SMALL),
 }
 
 

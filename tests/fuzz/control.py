@@ -90,7 +90,7 @@ class _Tiles:
         self.width = max(1, -(-extent.count // w.choose.between(1, most))) + w.choose.pick([0, 0, 1])
         self.counter = w.fresh("index", bound=extent.count + 1)
         self.total = w.mixed(extent)
-        self.first, self.every = w.choose.weighted({(0, 1): 8, (1, 1): 1, (0, 2): 1})
+        self.first, self.every = w.choose.weighted({(0, 1): 3, (1, 1): 1, (0, 2): 1})
         self.overlap = 0  # with the next tile
         self.by_offset = w.choose.chance(0.4)
         if self.by_offset:

@@ -82,7 +82,10 @@ def window_in(w: Writer, whole: Value):
     for extent in whole.shape:
         offset, size, stride = 0, extent, 1
         if extent.least and w.choose.chance(0.65):
-            offset, stride = w.choose.between(0, extent.count - 1), w.choose.weighted({1: 5, 2: 1, 3: 0.5})
+            offset, stride = (
+                w.choose.between(0, (extent.count - 1) // 2),
+                w.choose.weighted({1: 3, 2: 2, 3: 0.5}),
+            )
             most = (extent.count - 1 - offset) // stride + 1
             size = w.size(w.choose.pick([most, most, 1, w.choose.between(0, most)]))
             offset = _entry(w, offset)

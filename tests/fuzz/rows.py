@@ -91,7 +91,7 @@ def row_pattern(w: Writer) -> list[Value]:
         shape = [w.size(most=most) for most in w.choose.pick([[7], [17], [], [7, 7]])]
         axes = [0 if w.choose.chance(0.2) else len(shape)]
         shape.insert(axes[0], w.scaled(w.choose.pick(_LENGTHS if len(shape) < 2 else _LENGTHS[:5])))
-        values = w.choose.pick(["small", "masked", "masked", "special", "large"])
+        values = w.choose.pick(["small", "rising", "rising", "masked", "masked", "special", "large"])
         source = w.argument(shape, w.choose.weighted(_TYPES), values)
     if axes[0] and w.choose.chance(0.15):
         axes.insert(0, axes[0] - 1)
@@ -123,7 +123,7 @@ def attention(w: Writer) -> list[Value]:
 
     query = w.argument([*batch, queries, depth], element, w.choose.weighted({"small": 5, "special": 1}))
     key, value = (w.argument([*([] if shared else batch), keys, n], element, "small") for n in (depth, width))
-    rows = Rowwise(w, [*batch, queries, keys], [len(batch) + 1], wide)
+    rows = Rowwise(w, [*batch, queries, keys], [len(batch) + 1], wide, feeds_f16=element == "f16")
     scores = rows.by_constant("mulf", product(query, key, [n, k], [queries, keys]), 0.125)
     total, extras = None, []
     if w.choose.chance(0.4):

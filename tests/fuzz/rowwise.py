@@ -10,9 +10,11 @@ from tests.fuzz.writer import INEXACT, Size, Value, Writer, dims
 class Rowwise:
     """Ops over one iteration space. An operand is a tensor with its indices, so a statistic broadcasts."""
 
-    def __init__(self, w: Writer, shape, axes, element: str):
+    def __init__(self, w: Writer, shape, axes, element: str, feeds_f16: bool = False):
         self.w, self.choose, self.shape, self.axes, self.element = w, w.choose, list(shape), axes, element
         self.everywhere = dims(range(len(shape)))
+        # f16 cannot hold the exponentials of scores far from their shift, so that must be their true maximum.
+        self.has_near_misses = not feeds_f16 and element != "f16"
         keeps_dims = w.choose.chance(0.3)
         kept = [d for d in range(len(shape)) if keeps_dims or d not in axes]
         self.row_shape = [Size(1) if d in axes else shape[d] for d in kept]
@@ -41,7 +43,7 @@ class Rowwise:
     def reduce(self, name: str, operand, start: float = 0):
         w = self.w
         init = w.filled(self.row_shape, self.constant(start))
-        if self.choose.chance(0.07):
+        if self.has_near_misses and self.choose.chance(0.07):
             init = w.argument(self.row_shape, self.element, "small")
             init = self.map("math.absf", (init, self.row_indices))[0]
 
@@ -75,7 +77,7 @@ class Rowwise:
         """Rarely, a row's statistic is taken from another row."""
         tensor, indices = statistic
         rows = [d for d, size in enumerate(tensor.shape) if size.least > 1]
-        if not rows or not self.choose.chance(0.08):
+        if not rows or not self.has_near_misses or not self.choose.chance(0.08):
             return statistic
         d = rows[-1]
         along = [f"d{axis}" for axis in self.axes if self.shape[axis] == tensor.shape[d]]
@@ -134,10 +136,10 @@ class Rowwise:
         if choose.chance(0.4):
             scores = self.by_constant("mulf", scores, choose.pick([0.25, 2.0, -0.5]))
         scores = self.masked(scores)
-        start = choose.weighted({-math.inf: 8, -60000.0: 1, 2.0: 1})
+        start = choose.weighted({-math.inf: 8, -60000.0: 1, 2.0: self.has_near_misses})
         terms = self.by_constant("addf", scores, 1) if choose.chance(0.07) else scores
         top = self.reduce(choose.pick(["maximumf", "maxnumf"]), terms, start)
-        shifted = self.map("subf", scores, self.misread(top) if scores[0].element != "f16" else top)
+        shifted = self.map("subf", scores, self.misread(top))
         powers = self.map(choose.weighted({"math.exp": 9, "math.exp2": 1}), shifted)
         return top, shifted, powers, self.reduce("addf", powers, choose.weighted({0: 8, 5: 1}))
 

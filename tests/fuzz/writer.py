@@ -8,7 +8,7 @@ import math
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
-from tests.fuzz.cases import LARGE, LAYOUTS, SMALL
+from tests.fuzz.cases import BOUNDS, LAYOUTS, SMALL
 from tests.fuzz.choices import Choices
 
 INEXACT = math.inf  # the bound of a value that has been rounded
@@ -216,7 +216,7 @@ class Writer:
             values = "special" if element in FLOATS and self.choose.chance(self._special) else "small"
         layout = self.choose.pick(LAYOUTS) if self.choose.chance(self._irregular) else "dense"
         whole = [replace(size, varying=None) for size in shape]
-        argument = self.fresh(element, whole, LARGE if values == "large" else SMALL)
+        argument = self.fresh(element, whole, BOUNDS.get(values, SMALL))
         self.arguments[argument] = f"{''.join(f'{s.count}x' for s in shape)}{element} {layout} {values}"
         return argument if whole == list(shape) else self.slice(argument, [0] * len(shape), shape)
 
