@@ -11,7 +11,7 @@ Shape = tuple[int, ...]
 
 _FLOAT_OPS = {"+": "arith.addf", "-": "arith.subf", "*": "arith.mulf", "/": "arith.divf"}
 _INTEGER_OPS = {"+": "arith.addi", "-": "arith.subi", "*": "arith.muli"}
-_FLOATS = ("f8E4M3FN", "bf16", "f32")  # narrowest first
+_FLOATS = ("f8E4M3FN", "f16", "bf16", "f32")  # narrowest first
 
 
 @dataclass(frozen=True)
@@ -161,7 +161,7 @@ class Tensor:
     def _constant(self, value: float) -> str:
         literal = str(value)
         if self.element in _FLOATS:
-            bits = struct.pack(">f", value).hex().upper()
+            bits = struct.pack(">e" if self.element == "f16" else ">f", value).hex().upper()
             # Infinities can only be written as bits, and bf16 is the upper half of f32.
             literal = (
                 f"{value:.9e}" if math.isfinite(value) else f"0x{bits[: 8 if self.element == 'f32' else 4]}"

@@ -98,7 +98,9 @@ class Memory:
         buffer, indices, mask = _locate(place, indices, mask)
         if mask >= NOWHERE:
             return
-        address, guard = self._guard(self._address(buffer, indices), mask)
+        address = self._address(buffer, indices)
+        # With a stride of zero, several lanes write one address.
+        address, guard = self._guard(self.blocks.broadcast(address, union(address.axes, value.axes)), mask)
         stored = self.blocks.cast(value, buffer.element).along(address.axes)
         self.code.do(f"tl.store({address.text}, {stored}{guard})", comment)
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from tilewright.compiler.analysis.terms import Term, Terms
+from tilewright.compiler.ir.types import ScalarType
 
 _MAX_PRODUCTS = 8
 
@@ -36,9 +37,11 @@ class Factoring:
         reduced: frozenset[int],
         is_late: Callable[[Term], bool],
         max_of: Callable[[Term], Term | None],
+        may_round: Callable[[Product, ScalarType], bool],
     ) -> None:
         """A term `is_late` if it needs a reduction of the row. `max_of` finds the max in `y - max(y)`."""
         self.terms, self.reduced, self.is_late, self.max_of = terms, reduced, is_late, max_of
+        self.may_round = may_round
 
     def products(self, term: Term) -> list[Product]:
         if not self.is_late(term):
@@ -98,9 +101,9 @@ class Factoring:
         """A scale may move across a rounding, of a value that `exp(y - max)` keeps within (0, 1]."""
         if len(products) != 1 or products[0].shift or not products[0].scale or len(products[0].factors) != 1:
             raise Unfactorable
-        if cast.type.bits < 16:
-            raise Unfactorable
         (product,) = products
+        if not self.may_round(product, cast.type):
+            raise Unfactorable
         return replace(product, factors=(self.terms.convert(product.factors[0], cast.type),))
 
 

@@ -16,14 +16,17 @@ from tilewright.compiler.analysis.reductions import Combiner, single_combiner
 from tilewright.compiler.analysis.sizes import Sizes
 from tilewright.compiler.analysis.terms import ELEMENT, OUTER, Term, Terms, TooComplex, build_generic
 from tilewright.compiler.ir.affine import Expr, dim, product
+from tilewright.compiler.ir.attributes import Scalar
 from tilewright.compiler.ir.builder import Builder
 from tilewright.compiler.ir.core import Block, Op, Value
 from tilewright.compiler.ir.ops import Structured, constant_of
+from tilewright.compiler.ir.types import F16, ScalarType
 from tilewright.compiler.online.factoring import Factoring, Product, Unfactorable
 from tilewright.compiler.online.narrowing import narrow_type, returns_to
 from tilewright.compiler.online.repairs import Repair
 
 _REACH = 12  # ops between a reduction and one that depends on it
+_LOWEST_F16 = -65504.0
 _MAXIMA = ("arith.maximumf", "arith.maxnumf")
 
 
@@ -68,9 +71,10 @@ class _Rewrite:
         if centre := self._centre_of(term):
             parts = [self._sum(self.terms.convert(term, self.type), [centre], Repair(centre=0))]
         else:
-            products = Factoring(self.terms, frozenset(self.reduced), self._is_late, self._max_of).products(
-                term
+            factoring = Factoring(
+                self.terms, frozenset(self.reduced), self._is_late, self._max_of, _may_round
             )
+            products = factoring.products(term)
             if not any(p.scale or p.shift for p in products):
                 return
             parts = [self._finished(p) for p in products]
@@ -135,10 +139,7 @@ class _Rewrite:
         total, divisor = mean.operands
         if not self._reduces(total, ["arith.addf"], deviation.operands[0]) or total.type is not self.type:
             return None
-        assert total.value is not None and isinstance(total.value.op, Structured)
-        fill = total.value.op.inits[0].defined_by("linalg.fill")
-        starts_at_zero = fill is not None and constant_of(fill.operands[0]) == 0
-        return total if starts_at_zero and self._divides_by_length(mean.kind, divisor) else None
+        return total if _start_of(total) == 0 and self._divides_by_length(mean.kind, divisor) else None
 
     def _divides_by_length(self, operation: str, operand: Term) -> bool:
         length = product(self.row)
@@ -192,7 +193,8 @@ class _Rewrite:
         """Weights within (0, 1] take the 16-bit type of what they weigh, if the result returns to it."""
         if found.scale and len(found.factors) == 2 and contraction_of(self.op):
             weight, other = sorted(found.factors, key=lambda factor: found.scale not in set(factor.walk()))
-            if (type := narrow_type(other)) and weight.type is self.type and returns_to(self.op.result, type):
+            type = narrow_type(other) if weight.type is self.type else None
+            if type and returns_to(self.op.result, type) and _may_round(found, type):
                 return self.terms.convert(weight, type), other
         return found.factors
 
@@ -254,6 +256,37 @@ class _Rewrite:
             for known, size in zip(like.shape, sizes, strict=True)
         ]
         return self.builder.empty(shape, like.element)
+
+
+def _may_round(found: Product, type: ScalarType) -> bool:
+    """Whether `exp(y - max)` may be rounded to `type` before it is scaled.
+
+    In f16 it would underflow if the max were that of something which the divisor leaves out.
+    """
+    if type is not F16 or not found.later:
+        return type.bits >= 16
+    assert found.scale is not None
+    start = _start_of(found.scale)
+    divisors = [part for _, operand in found.later if operand for part in operand.walk()]
+    has_floor = start is None or start > _LOWEST_F16
+    return not found.guards and (not has_floor or any(_adds_a_sink(part, found.scale) for part in divisors))
+
+
+def _adds_a_sink(part: Term, pivot: Term) -> bool:
+    """Whether `part` is the max, or a sum that starts from a computed value."""
+    init = _init_of(part)
+    return part is pivot or (init is not None and init.defined_by("linalg.generic") is not None)
+
+
+def _init_of(reduction: Term) -> Value | None:
+    op = reduction.value.op if reduction.kind == ELEMENT and reduction.value else None
+    return op.inits[0] if isinstance(op, Structured) and op.reduction_loops else None
+
+
+def _start_of(reduction: Term) -> Scalar | None:
+    """Its init, if that is one constant."""
+    fill = init.defined_by("linalg.fill") if (init := _init_of(reduction)) else None
+    return constant_of(fill.operands[0]) if fill else None
 
 
 def _unwidened(term: Term) -> Term:

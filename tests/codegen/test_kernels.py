@@ -226,3 +226,17 @@ def test_a_type_that_the_target_lacks_is_a_located_error():
     }"""
     with pytest.raises(tw.CompileError, match=r":2:\d+: error: sm_80 has no f8E4M3FN"):
         tw.compile(text).explain(meta(64, dtype=torch.float8_e4m3fn), target="sm_80")
+
+
+def test_an_insert_with_a_stride_of_zero_writes_one_element(device):
+    text = """
+    func.func @f(%x: tensor<4xf32>, %y: tensor<8xf32>) -> tensor<8xf32> {
+      %r = scf.forall (%i) in (1) shared_outs(%out = %y) -> tensor<8xf32> {
+        scf.forall.in_parallel {
+          tensor.parallel_insert_slice %x into %out[2] [4] [0] : tensor<4xf32> into tensor<8xf32>
+        }
+      }
+      return %r : tensor<8xf32>
+    }"""
+    x, y = torch.ones(4, device=device), torch.zeros(8, device=device)
+    assert tw.compile(text)(x, y).tolist() == [0, 0, 1, 0, 0, 0, 0, 0]

@@ -1,6 +1,7 @@
 """Looped, online and split schedules give what the program says, on the inputs that break naive ones."""
 
 import math
+import re
 
 import pytest
 import torch
@@ -112,3 +113,18 @@ def test_a_window_loads_in_proportion_to_the_length():
         for length in (128, 256)
     )
     assert long < 2.1 * short
+
+
+def test_f16_weights_do_not_underflow_below_a_max_that_starts_high(device):
+    def attention(q, k, v):
+        scores = (q @ k.transpose()).to("f32")
+        weights = (scores - scores.max(-1)).map("math.exp")
+        return (weights / weights.sum(-1)).to("f16") @ v
+
+    q, k, v = (torch.randn(length, 16).half() for length in (32, 200, 200))
+    q /= 8
+    text, replaced = re.subn(r"constant (0xFF800000|-inf)", "constant 20.0", text_of(attention, q, k, v))
+    assert replaced == 1
+    expected = torch.softmax(q.float() @ k.float().T, -1) @ v.float()
+    result = run(text, q, k, v, target="tiny", device=device)
+    torch.testing.assert_close(result.float(), expected, atol=1e-3, rtol=1e-2)
