@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 
@@ -40,6 +41,9 @@ def emit(cli, device, monkeypatch):
 
 
 def test_it_runs_without_tilewright(cli, tmp_path, device):
+    is_old_triton = triton_api.triton.__version__.startswith("3.6")
+    if device.type == "cpu" and is_old_triton and np.lib.NumpyVersion(np.__version__) >= "2.4.0":
+        pytest.skip("Triton 3.6's own interpreter cannot run a loop with this NumPy")
     cli("emit", SOFTMAX, "--input", "6x40xf32", "-o", tmp_path / "kernels.py")
     environment = {**os.environ, "TRITON_INTERPRET": str(int(device.type == "cpu"))}
     subprocess.run([sys.executable, "-c", ALONE, str(device)], cwd=tmp_path, env=environment, check=True)
