@@ -252,6 +252,8 @@ def host_expression(op: Op, operands: Sequence[str]) -> str | None:
     is_unsigned = row.reads is Reads.UNSIGNED
     if row.signature.form == "cast":
         old = op.operands[0].element
+        if old is I1 and is_unsigned:  # torch takes a bool for a mask, not for an index or a size
+            return f"int({text})"
         overflows = type.bits < old.bits or (is_unsigned and type.bits == old.bits and not of_sizes)
     elif type is I1:
         overflows = row.reads is Reads.SIGNED and row.signature.form != "compare"

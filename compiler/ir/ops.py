@@ -5,7 +5,7 @@ Operands, [lists], {attrs} and (block arguments) of the ops without a class:
     arith.constant              {value: Scalar | Dense}
     arith.*, math.*             rows of `scalar_ops.py`; comparisons have {predicate: str}
     affine.apply, min, max      dims, symbols {map}
-    affine.delinearize_index    index [basis], with one entry fewer than results if the outer bound is left out
+    affine.delinearize_index    index [basis], one entry fewer than results if the outer bound is left out
     affine.linearize_index      indices [basis], likewise {disjoint: bool}
     cf.assert                   condition {msg: str}
     func.call                   arguments {callee: str}
@@ -29,7 +29,7 @@ Operands, [lists], {attrs} and (block arguments) of the ops without a class:
     tensor.cast, bitcast, rank, from_elements
     tm_tensor.scan              input, output, accumulator {dimension: int, inclusive: bool} (two elements)
     tm_tensor.scatter           updates, indices, original {dimension_map, unique_indices} (update, original)
-    transform.*                 handles, as values of an OpaqueType; attrs and lists named as upstream names them
+    transform.*                 handles, as values of an OpaqueType; attrs and lists have upstream's names
 
 Every block but a module's and `scf.forall.in_parallel`'s ends in a terminator, even where the text omits it.
 """
