@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import sympy
 import torch
 from torch._subclasses.fake_tensor import unset_fake_temporarily
-from torch.fx import Graph, GraphModule, Node, Proxy
-from torch.fx.proxy import GraphAppendingTracer
-from torch.utils._sympy.interp import sympy_interp
-from torch.utils._sympy.reference import PythonReferenceAnalysis
+from torch.fx import Graph, GraphModule, Node
+from torch.utils._sympy.printers import PythonPrinter
 
 from tilewright.compiler.diagnostics import Source
 from tilewright.compiler.ir.types import I8, TensorType
@@ -114,9 +114,10 @@ class Assembly:
                 twin = self._twins[source]
                 self._sizes[size] = twin if dim is None else self._graph.call_method("size", (twin, dim))
             else:
-                tracer = GraphAppendingTracer(self._graph)
-                symbols = {symbol: Proxy(self._size(symbol), tracer) for symbol in size.free_symbols}
-                self._sizes[size] = sympy_interp(PythonReferenceAnalysis, symbols, size).node
+                symbols = sorted(size.free_symbols, key=str)
+                scope = {"math": math, "torch": torch, "__name__": __name__}  # fx wants a module
+                formula = sympy.lambdify(symbols, size, scope, PythonPrinter())
+                self._sizes[size] = self._graph.call_function(formula, tuple(map(self._size, symbols)))
         return self._sizes[size]
 
     def _inlined_and_inputs(self, step: Step) -> tuple[list[Node], list[Node]]:

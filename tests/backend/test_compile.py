@@ -159,6 +159,14 @@ def test_one_graph_serves_every_size(randn):
     assert "tensor<?x?x?xf32>" in graphs[0].regions[0].text
 
 
+@pytest.mark.parametrize("rounding", [math.trunc, math.floor, math.ceil, round])
+def test_a_size_may_be_computed_through_floats(randn, rounding):
+    def function(x):
+        return torch.arange(rounding(x.shape[0] / 3 * 1.7), device=x.device) * x.sum()
+
+    check(function, randn(11), dynamic=True)
+
+
 def test_what_stays_in_torch_is_listed_with_its_reason(randn):
     def function(x, weight):
         y = F.conv2d(x.sin(), weight)
