@@ -23,19 +23,21 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._pytree import tree_leaves
 from triton.backends.compiler import GPUTarget
 
+from tilewright.compiler.schedule.target import Target
+
 _H100 = types.SimpleNamespace(
     name="NVIDIA H100 80GB HBM3",
     major=9,
     minor=0,
-    multi_processor_count=132,
+    multi_processor_count=Target.sms,
     regs_per_multiprocessor=65536,
-    warp_size=32,
+    warp_size=Target.warp_size,
     max_threads_per_multi_processor=2048,
     max_threads_per_block=1024,
     total_memory=80 << 30,
     L2_cache_size=50 << 20,
     shared_memory_per_block=49152,
-    shared_memory_per_block_optin=232448,
+    shared_memory_per_block_optin=Target.shared_bytes,
     shared_memory_per_multiprocessor=233472,
 )
 _SETTINGS = {

@@ -83,17 +83,6 @@ def round_half_away(x):
     return libdevice.copysign(tl.abs(whole) + (tl.abs(x - whole) >= 0.5).to(x.dtype), x)
 
 
-def fast_tanh(x):
-    if x.dtype == tl.float64:
-        result = libdevice.tanh(x)
-    else:
-        # Near zero the quotient would cancel, and four terms of the series are exact enough.
-        square = x * x
-        series = x * (1.0 + square * (-0.33333334 + square * (0.13333334 - square * 0.053968254)))
-        result = tl.where(square < 0.0625, series, 1.0 - 2.0 / (tl.exp(2.0 * x) + 1.0))
-    return result
-
-
 def cube_root(x):
     """AMD's libdevice has no cbrt. One Newton step makes up for the rounding of the exponent."""
     size = tl.abs(x)

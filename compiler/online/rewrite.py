@@ -104,7 +104,7 @@ class _Rewrite:
 
     def _reduces(self, element: Term, names: Sequence[str], term: Term) -> bool:
         """Whether `element` is a reduction, by one of `names`, of `term` over our row."""
-        op = element.value.op if element.kind == ELEMENT and element.value else None
+        op = _producer(element)
         combiner = single_combiner(op)
         if not isinstance(op, Structured) or not combiner or combiner.name not in names or combiner.negated:
             return False
@@ -278,8 +278,12 @@ def _adds_a_sink(part: Term, pivot: Term) -> bool:
     return part is pivot or (init is not None and init.defined_by("linalg.generic") is not None)
 
 
+def _producer(element: Term) -> Op | None:
+    return element.value.op if element.kind == ELEMENT and element.value else None
+
+
 def _init_of(reduction: Term) -> Value | None:
-    op = reduction.value.op if reduction.kind == ELEMENT and reduction.value else None
+    op = _producer(reduction)
     return op.inits[0] if isinstance(op, Structured) and op.reduction_loops else None
 
 

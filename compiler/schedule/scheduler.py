@@ -74,7 +74,8 @@ class Scheduler:
             self._dispatches[loop] = Dispatch(loop, schedule, list(dict.fromkeys(names)))
             positions[loop] = positions[group.ops[-1]]
             formed.update(group.ops)
-        self.refusals += [r for r in grouping.refusals if not split or r.at in {op.span for op in formed}]
+        spans = {op.span for op in formed}
+        self.refusals += [r for r in grouping.refusals if not split or r.at in spans]
         self._resolve_dims(block)
         _sort(block, positions)
         _remove_dead(block, formed)

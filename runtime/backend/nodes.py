@@ -27,10 +27,6 @@ def is_size(node: Node) -> bool:
     return isinstance(example(node), torch.SymInt) or type(example(node)) is int
 
 
-def tensor_inputs(node: Node) -> list[Node]:
-    return [source for source in node.all_input_nodes if is_tensor(source)]
-
-
 def examples_around(node: Node) -> list[Any]:
     """Of its results and its inputs."""
     return tree_leaves([example(each) for each in (node, *node.all_input_nodes)])
