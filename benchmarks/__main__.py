@@ -20,8 +20,9 @@ import typer
 
 import tilewright as tw
 from benchmarks import rows, tables
+from benchmarks.jobs import each_row
 from benchmarks.rows import Row
-from benchmarks.workloads import BY_NAME, SOFTMAX_SWEEP, STEPS, WORKLOADS
+from benchmarks.workloads import SOFTMAX_SWEEP, STEPS, WORKLOADS
 from benchmarks.workloads.workload import Workload
 from tilewright.runtime import timing
 from tilewright.runtime.arguments import default_device
@@ -43,6 +44,7 @@ def main(
         bool, typer.Option("--backend", help="Through torch.compile too, with models.")
     ] = False,
     shard: Annotated[str, typer.Option(metavar="K/N", help="Every Nth workload, from the Kth.")] = "1/1",
+    jobs: Annotated[int, typer.Option(min=1, help="Processes, which take turns on the GPU.")] = 1,
     tune: Annotated[bool, typer.Option("--tune", help="Tuned kernels against max-autotune.")] = False,
     target: Annotated[str | None, typer.Option(help="Only compile, for this GPU.")] = None,
     inductor: Annotated[bool, typer.Option(help="When only compiling, count Inductor's launches.")] = True,
@@ -63,9 +65,11 @@ def main(
         with _measuring(tune) if measuring else _compiling(target, inductor) as (results, figures):
             results |= {"sweep": sweep, "backend": backend}
             results |= {"torch": torch.__version__, "triton": triton.__version__}
-            for position, workload in enumerate(chosen, 1):
-                print(f"[{position}/{len(chosen)}] {workload.name}", file=sys.stderr)
-                results.setdefault("workloads", []).append(figures(workload, backend=backend))
+            found: dict[str, Row] = {}
+            for row in each_row(partial(figures, backend=backend), chosen, jobs, measuring):
+                found[row["workload"]] = row
+                print(f"[{len(found)}/{len(chosen)}] {row['workload']}", file=sys.stderr)
+                results["workloads"] = [found[w.name] for w in chosen if w.name in found]
                 _save(results, output)  # so that a run that is cut short leaves what it has
     _save(results, output)
     print(tables.markdown(results), end="")
@@ -108,8 +112,6 @@ def _measuring(tune: bool) -> Iterator[tuple[Row, Callable[..., Row]]]:
         mock.patch.dict(os.environ, {name: os.path.join(folder, name) for name in _CACHES}),
     ):
         device, rates = default_device(), rows.Rates(timing.copy_bandwidth(), timing.matmul_rate())
-        # Every contender's imports and start-up go here, and not into the first workload's first call.
-        rows.measured(BY_NAME["softmax"].shrunk(), device, rates, tune=False)
         setting = {"measured": True, "gpu": gpu_name(device), "tuned": tune, **vars(rates)}
         yield setting, partial(rows.measured, device=device, rates=rates, tune=tune)
 

@@ -11,6 +11,7 @@ import torch
 
 import tilewright as tw
 from benchmarks import inductor
+from benchmarks.turns import TURNS
 from benchmarks.workloads.workload import Expectation, Function, Problem, Workload
 from tilewright.runtime import timing
 from tilewright.runtime.kernel import Kernel
@@ -106,7 +107,6 @@ def _planned_by_backend(problem: Problem, args: list[torch.Tensor], target: str 
 
 def _measured(workload: Workload, device: torch.device, rates: Rates, tune: bool, backend: bool) -> Row:
     problem = workload.problem
-    expectation = Expectation(problem, workload.arguments(device))
     # CUDA graphs would copy every argument, and are as open to the other contenders.
     mode = "max-autotune-no-cudagraphs" if tune else None
     builders: dict[str, Callable[[], Function]] = {
@@ -116,10 +116,14 @@ def _measured(workload: Workload, device: torch.device, rates: Rates, tune: bool
         COMPILE: lambda: problem.step(torch.compile(problem.pytorch, dynamic=False, mode=mode)),
         **{name: partial(peer, device) for name, peer in problem.peers.items()},
     }
-    times = {
-        name: _attempt(partial(_timed, build, partial(workload.arguments, device), expectation))
-        for name, build in builders.items()
-    }
+    arguments = partial(workload.arguments, device)
+    with TURNS.held():
+        expectation = Expectation(problem, arguments())
+        times = {
+            name: _attempt(partial(_timed, build, arguments, expectation, compiles=name != "eager"))
+            for name, build in builders.items()
+        }
+        del expectation  # so that the next turn has its memory
     ours = times[OURS if problem.linalg else BACKEND]
     if "error" in ours:
         return {**ours, "times": times}
@@ -138,7 +142,10 @@ def _measured(workload: Workload, device: torch.device, rates: Rates, tune: bool
 
 
 def _timed(
-    build: Callable[[], Function], arguments: Callable[[], list[torch.Tensor]], expectation: Expectation
+    build: Callable[[], Function],
+    arguments: Callable[[], list[torch.Tensor]],
+    expectation: Expectation,
+    compiles: bool,
 ) -> Row:
     """Each step gets new arguments, because a peer may overwrite them."""
     torch.compiler.reset()
@@ -149,6 +156,10 @@ def _timed(
         built.append(build())
         built[0](*args)
 
-    first_call = timing.first_call(partial(build_and_call, *arguments()))
+    first = partial(build_and_call, *arguments())
+    with TURNS.held(not compiles):
+        waited = TURNS.seconds_waited
+        first_call = timing.first_call(first) - (TURNS.seconds_waited - waited)
+    del first
     expectation.check(built[0](*arguments()))
     return {"first_call": first_call, **vars(timing.measure(partial(built[0], *arguments())))}

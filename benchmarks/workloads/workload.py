@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache
 from typing import Any
 
 import torch
@@ -71,9 +71,9 @@ class Workload:
     sizes: tuple[int, ...]  # the arguments of `define`
     small: tuple[int, ...]  # sizes that are quick to interpret
 
-    @cached_property
+    @property
     def problem(self) -> Problem:
-        return self.define(*self.sizes)
+        return _defined(self.define, self.sizes)
 
     @property
     def text(self) -> str:
@@ -90,6 +90,12 @@ class Workload:
     def arguments(self, device: torch.device | str) -> list[torch.Tensor]:
         torch.manual_seed(0)
         return [given.random(torch.device(device)) for given in self.problem.inputs.values()]
+
+
+@cache
+def _defined(define: Callable[..., Problem], sizes: tuple[int, ...]) -> Problem:
+    """Kept apart from its workload, which other processes are sent."""
+    return define(*sizes)
 
 
 class Expectation:
