@@ -1,93 +1,78 @@
 """A long run of random programs: `python -m tests.fuzz --count 20000`. Give it files to run those instead."""
 
 import argparse
-import re
-import signal
+import math
 import sys
-import traceback
+import time
 from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from threading import Lock
 
-from tests.fuzz.checks import Case, ScriptRefused, checks_for, every_check
-from tests.fuzz.choices import Choices
-from tests.fuzz.generator import FAMILIES, generate
-from tests.fuzz.shrinking import shrink
+import torch
 
-
-class _TooSlow(BaseException):
-    """Not an `Exception`, which the code that it interrupts might wrap."""
+from tests.fuzz.generator import FAMILIES
+from tests.fuzz.trials import FAILED, PASSED, REFUSED, TIMED_OUT, TOO_LARGE, Settings, Trial, attempt
+from tests.fuzz.workers import Crashed, Hung, Worker
 
 
-def _interrupt(*_):
-    raise _TooSlow
+class _Run:
+    """Hands jobs to workers, each watched by a thread, and keeps the count."""
 
+    def __init__(self, options):
+        self._options, self._lock, self._start = options, Lock(), time.monotonic()
+        self._deadline = self._start + 60 * options.minutes
+        self._jobs: Iterator = iter(options.files or range(options.seed, options.seed + options.count))
+        self.verdicts = Counter(dict.fromkeys([PASSED, FAILED, REFUSED, TOO_LARGE, TIMED_OUT], 0))
 
-def _kind(error: BaseException) -> str:
-    """What failures with one cause are likely to have in common."""
-    while error.__cause__ and not isinstance(error, AssertionError):
-        error = error.__cause__
-    frame = traceback.extract_tb(error.__traceback__)[-1]
-    message = re.sub(r"%\w+|-?\d+", "_", str(error).partition("\n")[0].partition(", in ")[0])
-    return f"{type(error).__name__} in {frame.name}: {message[:70]}"
+    def __str__(self) -> str:
+        counts = ", ".join(f"{count} {verdict}" for verdict, count in self.verdicts.items())
+        seconds = time.monotonic() - self._start
+        return f"{self.verdicts.total()} programs on {self._options.device} in {seconds:.0f} s: {counts}"
 
+    def finish(self) -> None:
+        with ThreadPoolExecutor(self._options.jobs) as threads:
+            try:
+                for watcher in [threads.submit(self._keep_busy) for _ in range(self._options.jobs)]:
+                    watcher.result()
+            finally:
+                self._deadline = -math.inf
 
-def _first_failure(text: str, checks, seconds: int = 0):
-    """The check that fails, if any does, and its error."""
-    failing = []
-    signal.signal(signal.SIGALRM, _interrupt)
-    signal.alarm(seconds)
-    try:
-        case = Case(text)
-        for check, variant in checks:
-            failing = [(check, variant)]
-            check(case, variant)
-    except (Exception, _TooSlow) as error:
-        return failing, error
-    finally:
-        signal.alarm(0)
-    return None, None
+    def _keep_busy(self) -> None:
+        options = self._options
+        settings = Settings(options.device, options.family, options.compile_every, options.jobs)
+        worker = Worker(partial(attempt, settings))
+        while time.monotonic() < self._deadline and (job := next(self._jobs, None)) is not None:
+            trial = Trial()
+            try:
+                for progress in worker.run(job, options.seconds):
+                    trial = progress
+            except Hung:
+                trial = replace(trial, verdict=TIMED_OUT)
+            except Crashed as crash:
+                trial = replace(trial, verdict=FAILED, kind=str(crash))
+            if trial.spoiled:
+                worker.stop()
+            with self._lock:
+                self._record(job, trial)
+        worker.stop()
 
-
-def _fuzz(options) -> int:
-    kinds, refused = Counter(), 0
-    options.out.mkdir(parents=True, exist_ok=True)
-    for done, seed in enumerate(range(options.seed, options.seed + options.count), 1):
-        choices = Choices(seed)
-        text = generate(choices, options.family)
-        failing, error = _first_failure(text, checks_for(text, seed, options.compile_every), options.seconds)
-        if isinstance(error, ScriptRefused):
-            refused += 1
-        elif error:
-            kind = _kind(error)
-            kinds[kind] += 1
-            print(
-                f"seed {seed} {[(check.__name__, variant) for check, variant in failing]}: {kind}", flush=True
-            )
-
-            def still_fails(smaller, failing=failing, kind=kind):
-                error = _first_failure(smaller, failing, options.seconds)[1]
-                return error is not None and _kind(error) == kind
-
-            if kinds[kind] <= options.shrink and not isinstance(error, _TooSlow):
-                text = shrink(choices.tape, options.family, still_fails, options.shrink_seconds)
-            (options.out / f"{seed}.mlir").write_text(text)
-        if done % 100 == 0 or done == options.count:
-            print(f"{done} programs, {kinds.total()} failed, {refused} scripts refused", flush=True)
-    return kinds.total()
-
-
-def _replay(paths) -> int:
-    failures = 0
-    for path in paths:
-        text = path.read_text()
-        failing, error = _first_failure(text, every_check(text))
-        print(
-            path, [(check.__name__, variant) for check, variant in failing] if error else "passes", flush=True
-        )
-        if error:
-            failures += 1
-            traceback.print_exception(error, limit=-6, file=sys.stdout)
-    return failures
+    def _record(self, job: int | Path, trial: Trial) -> None:
+        self.verdicts[trial.verdict] += 1
+        outcome = f"{trial.verdict} in {trial.stage}{trial.kind and ': '}{trial.kind}"
+        if isinstance(job, Path):
+            print(f"{job} {PASSED if trial.verdict == PASSED else outcome}\n{trial.details}", end="")
+        elif trial.verdict in (FAILED, TIMED_OUT):
+            print(f"seed {job} {outcome}")
+            self._options.out.mkdir(parents=True, exist_ok=True)
+            (self._options.out / f"{job}.mlir").write_text(trial.text)
+            (self._options.out / f"{job}.log").write_text(f"{outcome}\n{trial.details}")
+        if self.verdicts.total() % 500 == 0:
+            print(self)
+        sys.stdout.flush()
 
 
 def main() -> None:
@@ -95,14 +80,22 @@ def main() -> None:
     parser.add_argument("files", nargs="*", type=Path)
     parser.add_argument("--seed", type=int, default=0, help="the first program's")
     parser.add_argument("--count", type=int, default=1000)
+    parser.add_argument("--minutes", type=float, default=math.inf, help="after which no program starts")
+    parser.add_argument("--seconds", type=float, default=60, help="after which a program is given up")
+    parser.add_argument("--jobs", type=int, default=1, help="how many processes to run")
+    parser.add_argument("--device", default="cpu", help="cpu, for the interpreter, or cuda")
     parser.add_argument("--family", choices=FAMILIES)
     parser.add_argument("--compile-every", type=int, default=10, help="compile every Nth program for a GPU")
-    parser.add_argument("--seconds", type=int, default=60, help="after which a program counts as failed")
-    parser.add_argument("--shrink", type=int, default=3, help="how many failures of each kind to shrink")
-    parser.add_argument("--shrink-seconds", type=float, default=15)
     parser.add_argument("--out", type=Path, default=Path("build/fuzz"), help="where failures are written")
     options = parser.parse_args()
-    sys.exit(bool(_replay(options.files) if options.files else _fuzz(options)))
+    if options.device != "cpu" and not (options.device.startswith("cuda") and torch.cuda.is_available()):
+        parser.error(f"there is no device {options.device}")
+    run = _Run(options)
+    try:
+        run.finish()
+    finally:
+        print(run)
+    sys.exit(bool(run.verdicts[FAILED]))
 
 
 if __name__ == "__main__":

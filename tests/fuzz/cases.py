@@ -4,7 +4,7 @@
 // input: 7                              a scalar
 // inexact: 0 2                          the results that may differ by rounding; the rest must be equal
 // long rows                             the tensors are too large to interpret in tiny tiles
-// compile only                          the tensors are too large to make
+// huge                                  the tensors are too large to interpret at all
 """
 
 import ast
@@ -25,7 +25,7 @@ DTYPES = {
 }
 SMALL, _RISE = 4, 6
 BOUNDS = {"large": 50 * SMALL, "rising": SMALL + _RISE}  # on finite elements; for other kinds, SMALL
-LONG_ROWS, COMPILE_ONLY = "// long rows", "// compile only"
+LONG_ROWS, HUGE = "// long rows", "// huge"
 _INF = float("inf")
 
 
@@ -88,10 +88,21 @@ LAYOUTS = {
 }
 
 
-def arguments_of(text: str) -> list:
+def arguments_of(text: str, device: torch.device) -> list:
+    """Each kind of device draws its own values."""
     described = re.findall(r"^// input: (.*)$", text, re.MULTILINE)
-    with torch.device("meta" if COMPILE_ONLY in text else "cpu"):
-        return [_argument(*line.split(), seed=seed) for seed, line in enumerate(described)]
+    generator = torch.Generator("cpu" if device.type == "meta" else device)
+    with device:
+        return [_argument(generator.manual_seed(seed), *line.split()) for seed, line in enumerate(described)]
+
+
+def moved(argument, device: torch.device):
+    """With its layout, and with what lies around it in memory."""
+    if not isinstance(argument, torch.Tensor):
+        return argument
+    count = argument.untyped_storage().nbytes() // argument.itemsize
+    whole = argument.as_strided([count], [1], 0).to(device)
+    return whole.as_strided(argument.shape, argument.stride(), argument.storage_offset())
 
 
 def inexact_results(text: str) -> set[int]:
@@ -100,11 +111,10 @@ def inexact_results(text: str) -> set[int]:
     }
 
 
-def _argument(type: str, *words: str, seed: int):
+def _argument(generator, type: str, *words: str):
     *sizes, element = type.split("x")
     if element not in DTYPES:
         return ast.literal_eval(type)
-    generator = torch.Generator().manual_seed(seed)
     tensor = torch.randint(-SMALL, SMALL + 1, list(map(int, sizes)), generator=generator)
     tensor = tensor > 0 if element == "i1" else tensor.to(DTYPES[element])
     for word in sorted(words, key=LAYOUTS.__contains__):

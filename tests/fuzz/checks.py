@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from tests.fuzz.cases import COMPILE_ONLY, LONG_ROWS, arguments_of, inexact_results
+from tests.fuzz.cases import HUGE, LONG_ROWS, arguments_of, inexact_results, moved
 from tests.support.memory import watch_memory
 from tilewright.compiler.assumptions import Assumptions
 from tilewright.compiler.diagnostics import CompileError
@@ -16,7 +16,7 @@ from tilewright.runtime.launch import Constants, LoadedProgram
 from tilewright.runtime.reference import evaluate
 from tilewright.runtime.report import early_launches
 
-CPU = torch.device("cpu")
+CPU, _META = torch.device("cpu"), torch.device("meta")
 H100 = target_named("sm_90")
 _TINY = target_named("tiny")
 
@@ -40,25 +40,30 @@ class ScriptRefused(Exception):
 
 
 class Case:
-    def __init__(self, text: str):
+    def __init__(self, text: str, device: torch.device = CPU):
         try:
             self.compilation = Compilation(text)
         except CompileError as error:
             if error.at and "transform." in text.splitlines()[error.at.line - 1]:
                 raise ScriptRefused(error.message) from None
             raise
-        self.args = arguments_of(text)
-        self._inexact = inexact_results(text)
-        self._expected = [] if COMPILE_ONLY in text else evaluate(self.compilation.original, self.args, CPU)
+        self._device, self._inexact = device, inexact_results(text)
+        # Where it can, the reference stays on the CPU, so that a GPU's failure has the same input there.
+        self._home = CPU if HUGE not in text else _META if device == CPU else device
+        self.args = arguments_of(text, self._home)
+        if self._home != _META:
+            self._expected = evaluate(self.compilation.original, self.args, self._home)
 
     def run(self, variant: str) -> None:
-        """Run the kernels in the interpreter."""
-        host = self._load(variant).host_on(CPU)
-        before = [_bytes_of(tensor) for tensor in _tensors(self.args)]
+        """Run the kernels: on a GPU, or in the interpreter with each access watched."""
+        host, args = self._load(variant).host_on(self._device), [moved(a, self._device) for a in self.args]
+        before = [_bytes_of(tensor).clone() for tensor in _tensors(args)]
         with watch_memory():
-            results = host(*self.args, device=CPU)
-        assert before == [_bytes_of(tensor) for tensor in _tensors(self.args)], "an argument was written"
-        owners = [t.untyped_storage().data_ptr() for t in _tensors([*self.args, *results]) if t.numel()]
+            results = host(*args, device=self._device)
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
+        assert all(map(torch.equal, before, map(_bytes_of, _tensors(args)))), "an argument was written"
+        owners = [t.untyped_storage().data_ptr() for t in _tensors([*args, *results]) if t.numel()]
         assert len(set(owners)) == len(owners), "a result shares its memory"
         self._compare(results)
 
@@ -73,7 +78,7 @@ class Case:
         def check(name, function):
             try:
                 verify(function)
-                self._compare(evaluate(function, self.args, CPU))
+                self._compare(evaluate(function, self.args, self._home))
             except Exception as error:
                 raise AssertionError(f"after {name}: {error}") from error
 
@@ -90,7 +95,7 @@ class Case:
 
     def _compare(self, results) -> None:
         pairs = list(zip(results, self._expected, strict=True))
-        results = [got if isinstance(want, torch.Tensor) else type(want)(got) for got, want in pairs]
+        results = [got.to(self._home) if torch.is_tensor(want) else type(want)(got) for got, want in pairs]
         for position, (got, want) in enumerate(zip(results, self._expected, strict=True)):
             if position not in self._inexact:
                 message = f"result {position} differs\n{{}}".format
@@ -98,17 +103,20 @@ class Case:
         compare_results(results, self._expected, self.compilation.original)
 
 
-def every_check(text: str) -> list:
+def every_check(text: str, device: torch.device = CPU) -> list:
     """Pairs of a method of `Case` and a variant."""
-    if COMPILE_ONLY in text:
+    if device != CPU:
+        return [(Case.run, variant) for variant in (["sm_90"] if HUGE in text else VARIANTS)]
+    if HUGE in text:
         return [(Case.compile, "sm_90")]
     return [(check, v) for check in (Case.check_passes, Case.run, Case.compile) for v in _affordable(text)]
 
 
-def checks_for(text: str, seed: int, compile_every: int) -> list:
+def checks_for(text: str, seed: int, compile_every: int, device: torch.device = CPU) -> list:
     """A sample of `every_check`, in which most variants and the slower checks take turns."""
-    if COMPILE_ONLY in text:
-        return every_check(text)
+    if device != CPU or HUGE in text:  # each check compiles for a GPU, which takes most of the time
+        checks = every_check(text, device)
+        return [checks[seed % len(checks)]]
     first, *others = variants = _affordable(text)
     checks = [(Case.check_passes, first)] if seed % 4 == 0 else []
     checks += [(Case.run, v) for v in (first, others[seed % len(others)], others[(seed + 1) % len(others)])]
@@ -125,5 +133,5 @@ def _tensors(values):
     return [value for value in values if isinstance(value, torch.Tensor)]
 
 
-def _bytes_of(tensor) -> bytes:
-    return torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).numpy().tobytes()
+def _bytes_of(tensor) -> torch.Tensor:
+    return tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from tests.fuzz import control, movement, named, rows, structured
-from tests.fuzz.cases import COMPILE_ONLY, LONG_ROWS
+from tests.fuzz.cases import HUGE, LONG_ROWS
 from tests.fuzz.choices import Choices
 from tests.fuzz.scripts import script_for
 from tests.fuzz.writer import Scale, Writer, listed, typed, types
@@ -34,7 +34,7 @@ _NAMED = dict.fromkeys([named.broadcast, named.generate, named.pack, named.pooli
 _MAX_NESTING = 3
 _SMALL = Scale(3000)
 _LONG = Scale(100_000, (1, 1, 1, 8, 33), (8, 16, 515, 1027), LONG_ROWS)
-_HUGE = Scale(2**28, (1, 16, 64, 37, 256), mark=COMPILE_ONLY)
+_HUGE = Scale(2**28, (1, 16, 64, 37, 256), mark=HUGE)
 
 
 @dataclass(frozen=True)
