@@ -1,4 +1,4 @@
-"""A Python module that needs only torch and triton: guarded fast variants, and one for every input."""
+"""A Python module that needs only torch and triton: a guarded fast variant, and one for every input."""
 
 from __future__ import annotations
 
@@ -8,17 +8,15 @@ import keyword
 import re
 import symtable
 import textwrap
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
-from tilewright.codegen.program import Program, generate
+from tilewright.codegen.program import Program
 from tilewright.compiler.assumptions import Assumptions
 from tilewright.compiler.ir.attributes import Dense
 from tilewright.compiler.ir.core import Value
 from tilewright.compiler.ir.ops import Function
 from tilewright.compiler.ir.types import I1
-from tilewright.compiler.pipeline import lower
 from tilewright.compiler.schedule.target import Target
-from tilewright.compiler.syntax.module import Module
 
 _LINE_LENGTH = 100
 
@@ -92,15 +90,15 @@ def _common_device(*tensors):
 _STANDARD_MODULES = ("base64", "functools", "math")
 
 
-def standalone_module(module: Module, function: Function, fast: Sequence[Assumptions], target: Target) -> str:
-    """The source of a module with one public function, which tries the `fast` variants in order."""
-    general = Assumptions.none(function)
-    guarded = [assumptions for assumptions in dict.fromkeys(fast) if assumptions != general]
-    suffixes = {a: f"_fast{n if len(guarded) > 1 else ''}" for n, a in enumerate(guarded, 1)}
-    variants = {
-        assumptions: generate(lower(module, function, assumptions, target), suffix)
-        for assumptions, suffix in {**suffixes, general: "_general"}.items()
-    }
+def standalone_module(
+    function: Function,
+    fast: Assumptions,
+    target: Target,
+    build: Callable[[Assumptions, Target, str], Program],
+) -> str:
+    """The source of a module with one public function. `build` makes a variant, given its names' suffix."""
+    suffixes = {fast: "_fast", Assumptions.none(function): "_general"}
+    variants = {assumptions: build(assumptions, target, suffix) for assumptions, suffix in suffixes.items()}
     imports, definitions = _merge([program.source for program in variants.values()])
     generated = "\n".join([*imports, *definitions])
     name = _identifier(function.symbol, taken=_global_names(f"{generated}\n{_SUPPORT}"))
@@ -170,27 +168,18 @@ def _constants(programs: Collection[Program]) -> Iterator[str]:
 
 
 def _entry_point(name: str, function: Function, variants: dict[Assumptions, Program]) -> str:
-    *guarded, (_, general) = variants.items()
     taken = {"device", "results", *_global_names(_SUPPORT), *(program.entry for program in variants.values())}
     parameters: list[str] = []
-    for parameter in general.parameters:
+    for parameter in list(variants.values())[-1].parameters:
         parameters.append(_identifier(parameter, {*taken, *parameters}))
     typed = list(zip(parameters, function.args, strict=True))
     arguments = ", ".join([*parameters, "device=device"])
 
-    choice = []
-    for position, (assumptions, program) in enumerate(guarded):
-        condition = assumptions.guard(parameters)
-        if len(condition) > _LINE_LENGTH - 16:
-            condition = "(\n    " + condition.replace(" and ", "\n    and ") + "\n)"
-        choice += [
-            f"{'elif' if position else 'if'} {condition}:",
-            f"    results = {program.entry}({arguments})",
-        ]
-    choice += [
-        *(["else:"] if guarded else []),
-        f"{'    ' * bool(guarded)}results = {general.entry}({arguments})",
-    ]
+    calls = [f"results = {program.entry}({arguments})" for program in variants.values()]
+    condition = next(iter(variants)).guard(parameters)
+    if len(condition) > _LINE_LENGTH - 16:
+        condition = "(\n    " + condition.replace(" and ", "\n    and ") + "\n)"
+    choice = calls[0] if len(calls) == 1 else f"if {condition}:\n    {calls[0]}\nelse:\n    {calls[1]}"
 
     result_types = ", ".join(str(value.type) for value in function.returned)
     body = [
@@ -198,7 +187,7 @@ def _entry_point(name: str, function: Function, variants: dict[Assumptions, Prog
         *(f"{parameter} = {_check(parameter, arg)}" for parameter, arg in typed),
         f"device = _common_device({', '.join(parameter for parameter, arg in typed if arg.is_tensor)})",
         'with torch.cuda.device(device if device.type == "cuda" else -1):',
-        textwrap.indent("\n".join(choice), "    "),
+        textwrap.indent(choice, "    "),
         "return results[0]" if len(function.returned) == 1 else "return results",
     ]
     return f"def {name}({', '.join(parameters)}):\n" + textwrap.indent("\n".join(body), "    ")

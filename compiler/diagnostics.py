@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 from bisect import bisect_right
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -70,6 +72,16 @@ class ArgumentError(Error):
 
 class ExecutionError(Error):
     """The program failed on these arguments: an assert, contradictory sizes, an index out of range."""
+
+
+@contextmanager
+def located(at: Span | None) -> Iterator[None]:
+    """Gives a place to an error from code that knows of no source."""
+    try:
+        yield
+    except CompileError as error:
+        error.at = error.at or at
+        raise
 
 
 @dataclass(frozen=True)

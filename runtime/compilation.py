@@ -7,6 +7,7 @@ from functools import cached_property
 
 from tilewright.codegen.program import Program, generate
 from tilewright.compiler.assumptions import Assumptions
+from tilewright.compiler.diagnostics import CompileError, located
 from tilewright.compiler.ir.core import Block, Op
 from tilewright.compiler.ir.ops import Function
 from tilewright.compiler.passes.normalize import normalize
@@ -78,7 +79,28 @@ class Compilation:
         return digest(*self._texts, str(self.module.functions.index(self.function)))
 
     def lower(self, assumptions: Assumptions, target: Target, after_pass: AfterPass | None = None) -> Lowered:
-        return lower(self.module, self.function, assumptions, target, after_pass)
+        with located(self.function.span):
+            return lower(self.module, self.function, assumptions, target, after_pass)
 
     def program(self, assumptions: Assumptions, target: Target, suffix: str = "") -> Program:
-        return generate(self.lower(assumptions, target), suffix)
+        return program_of(self.lower(assumptions, target), suffix)
+
+
+def program_of(lowered: Lowered, suffix: str = "") -> Program:
+    with located(lowered.function.span):
+        program = generate(lowered, suffix)
+        _require_shallow(program.source)
+    return program
+
+
+def _require_shallow(source: str) -> None:
+    """Python compiles 20 loops within each other, and 100 levels of indentation."""
+    try:
+        if "    " * 20 in source:
+            compile(source, "<generated>", "exec", dont_inherit=True)
+    except SyntaxError as error:
+        if not error.msg.startswith("too many"):
+            raise
+        raise CompileError(
+            f"the function nests loops or branches too deeply for Python: {error.msg}"
+        ) from None

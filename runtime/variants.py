@@ -11,12 +11,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tilewright.codegen.program import generate
 from tilewright.compiler.assumptions import Assumptions
 from tilewright.compiler.diagnostics import CompileError, ExecutionError, Refusal
 from tilewright.compiler.schedule.target import Target, candidates, fallbacks
 from tilewright.runtime import cache, launch, triton_api, tuning
-from tilewright.runtime.compilation import Compilation
+from tilewright.runtime.compilation import Compilation, program_of
 from tilewright.runtime.launch import Constants, LoadedProgram
 from tilewright.runtime.report import early_launches
 
@@ -66,7 +65,7 @@ class Variants:
         with self._lock:
             if (variant := self._generated.get((assumptions, model))) is None:
                 lowered = self._compilation.lower(assumptions, model)
-                loaded = LoadedProgram(generate(lowered), self._constants)
+                loaded = LoadedProgram(program_of(lowered), self._constants)
                 variant = self._generated[assumptions, model] = Variant(loaded, lowered.refusals)
             return variant
 

@@ -162,7 +162,7 @@ def emit(
 
         kernel = Kernel(compilation, None if tune and not target else model, tune)
         fast, model = kernel.plan(*make_inputs(function, inputs or (), _planning_device(tune)))
-    _write(standalone_module(compilation.module, function, [fast], model), output)
+    _write(standalone_module(function, fast, model, compilation.program), output)
 
 
 @app.command()

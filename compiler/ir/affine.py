@@ -13,6 +13,9 @@ from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
 from typing import Any
 
+from tilewright.compiler import limits
+from tilewright.compiler.diagnostics import CompileError
+
 _serials = itertools.count()
 
 
@@ -208,6 +211,8 @@ class Expr(_Keyed):
             return self * scale
         if (scale := self.constant) is not None:
             return other * scale
+        if len(self.terms) * len(other.terms) > limits.TERMS:
+            raise CompileError(f"a size or an index has more than {limits.TERMS} terms, once multiplied out")
         terms: dict[Monomial, int] = {}
         for (left, a), (right, b) in itertools.product(self.terms.items(), other.terms.items()):
             monomial = tuple(sorted(left + right, key=lambda atom: atom.key))

@@ -7,8 +7,9 @@ from collections.abc import Callable
 
 from lark import Token
 
-from tilewright.compiler.diagnostics import CompileError, Span
-from tilewright.compiler.ir.affine import AffineMap, Dim, Expr, Symbol, as_expr
+from tilewright.compiler import limits
+from tilewright.compiler.diagnostics import CompileError, Span, located
+from tilewright.compiler.ir.affine import AffineMap, Call, Dim, Expr, Symbol, as_expr
 from tilewright.compiler.syntax.constants import read_integer
 from tilewright.compiler.syntax.lexer import AFFINE, scan
 from tilewright.compiler.syntax.tree import Node, parse_tree
@@ -23,6 +24,11 @@ _OPERATORS: dict[str, Callable[[Expr, Expr], Expr]] = {
 }
 
 
+def _depth(expr: Expr) -> int:
+    calls = (atom for atom in expr.atoms() if isinstance(atom, Call))
+    return max((1 + max(map(_depth, call.arguments)) for call in calls), default=0)
+
+
 def _problem(function: str, left: Expr, right: Expr) -> str | None:
     if function == "*" and left.dims() and right.dims():
         return "a product of two dimensions is not affine"
@@ -31,6 +37,8 @@ def _problem(function: str, left: Expr, right: Expr) -> str | None:
             return f"the right side of `{function}` must be a constant or a symbol"
         if right.constant is not None and right.constant <= 0:
             return f"the right side of `{function}` must be positive, found {right}"
+        if max(_depth(left), _depth(right)) >= limits.DIVISION_DEPTH:
+            return f"divisions nest more than {limits.DIVISION_DEPTH} deep"
     return None
 
 
@@ -66,4 +74,5 @@ def read_affine_map(span: Span) -> AffineMap:
             if name.value in variables:
                 raise CompileError(f"`{name}` is declared twice in this map", at(name))
             variables[name.value] = kind(position).expr
-    return AffineMap(len(dims), tuple(map(evaluate, results)), len(symbols))
+    with located(span):
+        return AffineMap(len(dims), tuple(map(evaluate, results)), len(symbols))

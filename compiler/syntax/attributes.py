@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import Any, NamedTuple
 
 from lark import Token
 
+from tilewright.compiler import limits
 from tilewright.compiler.diagnostics import CompileError, Source, Span
 from tilewright.compiler.ir.affine import AffineMap
 from tilewright.compiler.ir.attributes import UNIT, Dense, OpaqueAttr, Scalar
@@ -19,8 +22,8 @@ from tilewright.compiler.syntax.lexer import STRING, unquote
 from tilewright.compiler.syntax.tree import Node, shorten
 from tilewright.compiler.syntax.vocabulary import way_out
 
-_TENSOR = re.compile(r"tensor\s*<\s*((?:(?:\d{1,18}|\?)\s*x\s*)*)(.*?)\s*>", re.ASCII | re.DOTALL)
-_RESOURCE = re.compile(rf"({STRING}|[\w$.\-]++)\s*:\s*({STRING})")
+_TENSOR = re.compile(r"tensor\s*+<\s*+((?:(?:\d{1,64}|\?)\s*+x\s*+)*+)(.*)>", re.ASCII | re.DOTALL)
+_RESOURCE = re.compile(rf"(?<![\w$.\-\\])({STRING}|[\w$.\-]++)\s*+:\s*+({STRING})")
 _INDEX_VECTOR = re.compile(r"vector<([0-9])xi64>")
 _HANDLE_PREFIXES = ("!transform.", "!pdl.")
 
@@ -91,7 +94,7 @@ class AttributeReader:
     def define_alias(self, name: Token, node: Node) -> None:
         """An alias that cannot be read is an error only where it is used."""
         try:
-            value = self.type(node) if name.type == "TYPE_ALIAS" else self.attribute(node)
+            value = self.type(node) if name.type == "TYPE_ALIAS" else self._limited(node, name)
         except CompileError as error:
             value = error
         if name.value in self._aliases:
@@ -135,11 +138,14 @@ class AttributeReader:
         if re.match(r"[^<]*,", rest):
             help = "use dense tensors, without the attribute after the element type"
             raise self.error(f"unsupported type {shorten(token)}: it has an encoding", token, help)
-        if not isinstance(element := self._read_type(rest, token), ScalarType):
+        if not isinstance(element := self._read_type(rest.rstrip(), token), ScalarType):
             raise self.error(f"expected a scalar element type, found {element}", token)
-        return TensorType(
-            tuple(None if "?" in size else int(size) for size in sizes.split("x")[:-1]), element
-        )
+        shape = tuple(None if "?" in size else int(size) for size in sizes.split("x")[:-1])
+        if len(shape) > limits.RANK:
+            raise self.error(f"this tensor has rank {len(shape)}, and the limit is {limits.RANK}", token)
+        if math.prod(filter(None, shape)) * element.bytes > limits.TENSOR_BYTES:
+            raise self.error("this tensor is too large: its size in bytes must be below 2^63", token)
+        return TensorType(shape, element)
 
     # Attributes
 
@@ -171,8 +177,21 @@ class AttributeReader:
             name, value = entry.children
             if (key := unquote(name.value)) in attrs:
                 raise self.error(f"the attribute `{key}` is given twice", name)
-            attrs[key] = UNIT if value is None else self.attribute(value)
+            attrs[key] = UNIT if value is None else self._limited(value, name)
         return attrs
+
+    def _limited(self, node: Node, name: Token) -> Any:
+        """An attribute that later code can recurse through, aliases and all."""
+        value = self.attribute(node)
+        level, room = [value], limits.ATTRIBUTE_ENTRIES
+        for _ in range(limits.ATTRIBUTE_DEPTH + 1):
+            if not (holders := [each for each in level if type(each) in (tuple, dict)]):
+                return value
+            entries = (e for each in holders for e in (each.values() if type(each) is dict else each))
+            level = list(islice(entries, room + 1))
+            if (room := room - len(level)) < 0:
+                raise self.error(f"this attribute has more than {limits.ATTRIBUTE_ENTRIES} entries", name)
+        raise self.error(f"this attribute nests more than {limits.ATTRIBUTE_DEPTH} deep", name)
 
     def _typed(self, literal: Token, type: Token, read: Callable[[Type], Any]) -> Any:
         try:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 from tilewright.compiler.diagnostics import CompileError, Source, Span
@@ -11,6 +12,7 @@ from tilewright.compiler.diagnostics import CompileError, Source, Span
 WORD, PUNCTUATION = "WORD", "PUNCTUATION"  # kinds whose terminal depends on their text
 STRING = r'"[^"\\\n]*+(?:\\.[^"\\\n]*+)*+"'
 IDENTIFIER = r"[A-Za-z_][\w$.]*+"
+NESTING = {"(": 1, "[": 1, "{": 1, ")": -1, "]": -1, "}": -1}
 _SUFFIX = r"[\w$.\-]++"
 
 
@@ -86,6 +88,14 @@ def scan(span: Span, pattern: re.Pattern[str] = MLIR) -> Iterator[Lexeme]:
             position = close + len("#-}")
         previous = text[start:position]
         yield Lexeme(kind, previous, start)
+        if previous == '"':  # never closed, and each later quote of its line would search it again
+            position = text.find("\n", position, end) + 1 or end
+
+
+def deepest(lexemes: Sequence[Lexeme]) -> Lexeme:
+    """The first of the lexemes that are inside the most brackets."""
+    depths = list(accumulate(NESTING.get(lexeme.text, 0) for lexeme in lexemes))
+    return lexemes[depths.index(max(depths))]
 
 
 _ESCAPE = re.compile(rb"\\([0-9a-fA-F]{2}|.)")

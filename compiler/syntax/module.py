@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from graphlib import TopologicalSorter
 
+from tilewright.compiler import limits
 from tilewright.compiler.diagnostics import CompileError
 from tilewright.compiler.ir.core import Block, Op
 from tilewright.compiler.ir.ops import Function
 from tilewright.compiler.ir.verifier import verify
 from tilewright.compiler.syntax.printer import print_op
 
-_MOST_INLINED_OPS = 1_000_000
+_NAMES_SHOWN = 20
 
 
 @dataclass(frozen=True)
@@ -66,16 +67,31 @@ def _require_inlinable(entry: Function) -> None:
                 callees[caller].append(callee)
             pending += callees[caller]
     sizes: dict[Function, int] = {}
+    depths: dict[Function, int] = {}
     for caller in TopologicalSorter(callees).static_order():
         inlined = sum(sizes[callee] for callee in callees[caller])
-        if inlined > _MOST_INLINED_OPS:
-            message = f"the calls in @{caller.symbol} expand to more than {_MOST_INLINED_OPS} ops"
+        if inlined > limits.INLINED_OPS:
+            message = f"the calls in @{caller.symbol} expand to more than {limits.INLINED_OPS} ops"
             raise CompileError(message, caller.span, "repeat work with scf.for")
         sizes[caller] = inlined + sum(1 for _ in caller.walk())
+        depths[caller] = _inlined_depth(caller.body, lambda call: depths[functions[call.attrs["callee"]]])
+        if depths[caller] > limits.REGION_DEPTH:
+            message = (
+                f"with its calls inlined, @{caller.symbol} nests more than {limits.REGION_DEPTH} regions"
+            )
+            raise CompileError(message, caller.span)
+
+
+def _inlined_depth(block: Block, of_call: Callable[[Op], int]) -> int:
+    """How deep regions nest within `block`."""
+    nested = (1 + _inlined_depth(region, of_call) for op in block for region in op.regions)
+    return max([0, *nested, *(of_call(op) for op in block if op.name == "func.call")])
 
 
 def _listed(symbols: Iterable[str]) -> str:
-    return ", ".join(f"@{symbol}" for symbol in dict.fromkeys(symbols))
+    names = [f"@{symbol}" for symbol in dict.fromkeys(symbols)]
+    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+    return ", ".join(names[:_NAMES_SHOWN]) + more
 
 
 @dataclass(eq=False)
@@ -94,14 +110,17 @@ class Module:
         candidates: list[Function | Failure] = [*self.functions, *(f for f in self.failures if f.is_function)]
         available = _listed(candidate.symbol for candidate in candidates)
         if not candidates:
-            raise self.failures[0].error if self.failures else CompileError("there is no function to compile")
+            nothing = CompileError("there is no function to compile", self.op.span)
+            raise self.failures[0].error if self.failures else nothing
         if name is None:
             candidates = self._outermost(candidates)
         else:
             name = name.removeprefix("@")
             candidates = [candidate for candidate in candidates if candidate.symbol == name]
         if not candidates:
-            raise CompileError(f"there is no function @{name}", help=f"the functions are {available}")
+            raise CompileError(
+                f"there is no function @{name}", self.op.span, f"the functions are {available}"
+            )
         if len(candidates) > 1:
             raise self._ambiguity(candidates)
         if isinstance(candidates[0], Failure):
@@ -117,11 +136,11 @@ class Module:
     @staticmethod
     def _ambiguity(candidates: Sequence[Function | Failure]) -> CompileError:
         symbols, second = [candidate.symbol for candidate in candidates], candidates[1]
+        at = second.span if isinstance(second, Function) else second.error.at
         if len(set(symbols)) > 1:
             return CompileError(
-                f"there are several functions: {_listed(symbols)}", help="name one as the entry"
+                f"there are several functions: {_listed(symbols)}", at, "name one as the entry"
             )
-        at = second.span if isinstance(second, Function) else second.error.at
         return CompileError(
             f"several modules define @{symbols[0]}", at, "rename it, or keep only one of them"
         )

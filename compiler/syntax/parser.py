@@ -14,7 +14,7 @@ from tilewright.compiler.ir.core import Block, Op
 from tilewright.compiler.ir.ops import Function
 from tilewright.compiler.ir.verifier import verify_outside_functions
 from tilewright.compiler.ir.verifier_control import call_errors
-from tilewright.compiler.syntax.lexer import scan
+from tilewright.compiler.syntax.lexer import deepest, scan
 from tilewright.compiler.syntax.module import Failure, Module, callees_of, is_private, modules_in
 from tilewright.compiler.syntax.reader import Reader
 from tilewright.compiler.syntax.recovery import parse_items
@@ -50,14 +50,14 @@ def parse_chunks(text: str, name: str = "<string>") -> Iterator[Module]:
 
 
 def _read_chunk(reader: Reader, chunk: Span) -> Block:
-    source, block = chunk.source, Block()
+    source, block, lexemes = chunk.source, Block(), list(scan(chunk))
     try:
-        lexemes = list(scan(chunk))
         items = parse_items(source, lexemes) if reader.lenient else parse_tree(source, lexemes).children
         with reader.nested():
             reader.read_file(items, block)
     except RecursionError:
-        raise CompileError("the text is nested too deeply", Span(source, chunk.start, chunk.start)) from None
+        start = deepest(lexemes).start
+        raise CompileError("the text is nested too deeply", Span(source, start, start + 1)) from None
     return block
 
 
@@ -86,37 +86,37 @@ def _read(chunks: Sequence[Span], lenient: bool) -> Module:
                 raise
             symbols = _FUNCTION_NAME.findall(source.text, chunk.start, chunk.end)
             reader.failures[known:] = [Failure(Block(), symbol, error) for symbol in symbols]
-    root, failures = _join(blocks, reader.failures)
+    root, failures = _join(source, blocks, reader.failures)
     if lenient:
         failures += [failure for module in modules_in(root) for failure in _drop_callers(module, failures)]
     verify_outside_functions(root)
     return Module(root, failures)
 
 
-def _as_module(block: Block) -> Op:
+def _as_module(block: Block, source: Source) -> Op:
     only = block.first
     if only and only is block.last and only.name == "builtin.module" and len(only.regions) == 1:
         return only.detach()
-    return Op("builtin.module", regions=[block])
+    return Op("builtin.module", regions=[block], span=Span(source, 0, 0))
 
 
-def _join(blocks: Sequence[Block], failures: list[Failure]) -> tuple[Op, list[Failure]]:
+def _join(source: Source, blocks: Sequence[Block], failures: list[Failure]) -> tuple[Op, list[Failure]]:
     """One module of all chunks. They stay apart, as nested modules, if their names or scripts would mix."""
     ops = [op for block in blocks for op in block]
     symbols = [op.attrs["sym_name"] for op in ops if "sym_name" in op.attrs] + [f.symbol for f in failures]
     if len(blocks) == 1:
-        return _as_module(blocks[0]), failures
+        return _as_module(blocks[0], source), failures
     whole = Block()
     if len(set(symbols)) < len(symbols) or any(op.name.startswith("transform.") for op in ops):
         for block in blocks:
             if block.first:
-                whole.insert(_as_module(block))
+                whole.insert(_as_module(block, source))
     else:
         for op in ops:
             whole.insert(op.detach())
         merged = set(blocks)
         failures = [replace(f, block=whole) if f.block in merged else f for f in failures]
-    return _as_module(whole), failures
+    return _as_module(whole, source), failures
 
 
 def _drop_callers(module: Op, failures: Sequence[Failure]) -> list[Failure]:

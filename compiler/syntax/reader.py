@@ -7,6 +7,7 @@ from typing import Any
 
 from lark import Token, Tree
 
+from tilewright.compiler import limits
 from tilewright.compiler.diagnostics import CompileError, Source
 from tilewright.compiler.ir.core import Block, Op
 from tilewright.compiler.ir.named_ops import NAMED_OPS, make_named
@@ -25,7 +26,6 @@ from tilewright.compiler.syntax.upgrades import upgrade
 from tilewright.compiler.syntax.vocabulary import SHAPES, several_blocks, todays_name, unsupported_op
 
 _ATTRIBUTE_RULES = ("attrs", "keyword_attrs", "settings")
-_DEEPEST_NESTING = 64  # passes recurse through regions
 _ANY_OP = OpaqueType("!transform.any_op")
 
 
@@ -85,7 +85,8 @@ class Reader(Scope):
                 raise
             if block.last and block.last.span is draft.span:
                 block.last.detach()
-            is_private = any(form.scan_values(lambda token: token in ("private", '"private"')))
+            tokens = (token for tree in form.iter_subtrees() for token in tree.children)
+            is_private = any(token in ("private", '"private"') for token in tokens)
             self.failures.append(Failure(block, symbol, error, draft.name.endswith("func"), is_private))
 
     def _symbol(self, form: Node) -> str | None:
@@ -102,8 +103,8 @@ class Reader(Scope):
     def _operation(self, draft: Draft, results: Node, form: Node) -> None:
         if draft.name not in SHAPES and not is_opaque(draft.name):
             raise unsupported_op(draft.spelled, draft.span)
-        if self._depth > _DEEPEST_NESTING:
-            raise draft.error(f"is nested in more than {_DEEPEST_NESTING} regions")
+        if self._depth > limits.REGION_DEPTH:
+            raise draft.error(f"is nested in more than {limits.REGION_DEPTH} regions")
         parts = []
         for part in form.children[1:]:
             if not isinstance(part, Tree) or part.data not in _ATTRIBUTE_RULES:
@@ -160,6 +161,9 @@ class Reader(Scope):
             op = make_op(
                 draft.name, draft.operands, draft.types, attrs, draft.regions, draft.lists, draft.span
             )
+        loops = len(op.attrs.get("iterator_types", ())) or len(op.static_lists.get("upper", ()))
+        if loops > limits.LOOPS:
+            raise draft.error(f"has {loops} loops, and the limit is {limits.LOOPS}")
         op.tags = draft.attrs
         draft.block.insert(op)
         return op

@@ -9,11 +9,9 @@ from itertools import pairwise
 from lark import Tree
 
 from tilewright.compiler.diagnostics import CompileError, Source
-from tilewright.compiler.syntax.lexer import WORD, Lexeme, unquote
+from tilewright.compiler.syntax.lexer import NESTING, WORD, Lexeme, unquote
 from tilewright.compiler.syntax.tree import Node, parse_tree
 from tilewright.compiler.syntax.vocabulary import shape_of, todays_name
-
-_NESTING = {"(": 1, "[": 1, "{": 1, ")": -1, "]": -1, "}": -1}
 
 
 @dataclass(frozen=True)
@@ -31,7 +29,7 @@ def parse_items(source: Source, lexemes: Sequence[Lexeme]) -> list[Node]:
     try:
         return list(parse_tree(source, lexemes).children)
     except CompileError:
-        if sum(_NESTING.get(lexeme.text, 0) for lexeme in lexemes):
+        if sum(NESTING.get(lexeme.text, 0) for lexeme in lexemes):
             raise  # with a bracket missing, nothing tells where the function ends
     return [node for item in _split(lexemes) for node in _parse_item(source, item)]
 
@@ -42,7 +40,7 @@ def _outermost(lexemes: Sequence[Lexeme]) -> Iterator[int]:
     for position, lexeme in enumerate(lexemes):
         if depth == 0:
             yield position
-        depth += _NESTING.get(lexeme.text, 0)
+        depth += NESTING.get(lexeme.text, 0)
 
 
 def _begins_item(lexemes: Sequence[Lexeme], position: int) -> bool:
@@ -71,4 +69,5 @@ def _parse_item(source: Source, item: Sequence[Lexeme]) -> list[Node]:
         symbols = [item[position].text for position in _outermost(item) if item[position].kind == "SYMBOL"]
         if not symbols or name.startswith("transform."):
             raise
-        return [Unreadable(name, unquote(symbols[0][1:]), error, item[1].text == "private")]
+        is_private = any(lexeme.text == "private" for lexeme in item[1:2])
+        return [Unreadable(name, unquote(symbols[0][1:]), error, is_private)]

@@ -72,7 +72,7 @@ scalars or tensors.
   without them allows no new result. Other attributes are kept, for transform scripts to match on.
 - A file may hold several functions, nested modules and `// -----` splits. A function that is invalid or out
   of scope does not stop another from compiling.
-- Regions nest up to 64 deep, and calls may expand to a million ops. More is an error.
+- Rank, size and nesting have [limits](limits.md).
 
 ## Old spellings
 

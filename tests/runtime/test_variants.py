@@ -33,7 +33,7 @@ def gpu(monkeypatch):
     """Four models, whose programs have the given text, resources and times. `timed` lists those timed."""
     gpu = SimpleNamespace(texts=[ADD] * 4, marks=range(4), uses=[FITS] * 4, seconds=[1] * 4, timed=[], now=0)
     gpu.probed, gpu.ran, gpu.trial_seconds = [], None, 0
-    lower, generate, host_on = Compilation.lower, variants.generate, launch.LoadedProgram.host_on
+    lower, generate, host_on = Compilation.lower, variants.program_of, launch.LoadedProgram.host_on
 
     def lowered(self, assumptions, model):
         gpu.lowering = MODELS.index(model)
@@ -69,7 +69,7 @@ def gpu(monkeypatch):
     monkeypatch.setattr(Compilation, "lower", lowered)
     monkeypatch.setattr(launch.LoadedProgram, "host_on", recording_host)
     monkeypatch.setattr(launch, "is_gpu", lambda device: True)
-    monkeypatch.setattr(variants, "generate", marked)
+    monkeypatch.setattr(variants, "program_of", marked)
     monkeypatch.setattr(variants, "early_launches", early_launches)
     monkeypatch.setattr(variants, "candidates", lambda target: MODELS)
     monkeypatch.setattr(variants, "fallbacks", lambda target: MODELS[1:])

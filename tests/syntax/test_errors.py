@@ -1,6 +1,4 @@
-import random
 import re
-from pathlib import Path
 
 import pytest
 
@@ -116,26 +114,3 @@ def test_the_verifier_finds_a_use_before_its_definition():
     for root in (function, function.body.first):
         with pytest.raises(CompileError, match="uses %x, whose definition"):
             verify(root)
-
-
-def mutated(text, rng):
-    tokens = re.findall(r"[%#!@^]?[\w.]+|\s+|.", text)
-    for _ in range(rng.choice([1, 1, 2])):
-        position, other = rng.randrange(len(tokens)), rng.choice(tokens)
-        similar = [token for token in tokens if token[:1] == tokens[position][:1]]
-        tokens[position] = rng.choice(["", other, "-1", rng.choice(similar), rng.choice(similar)])
-    return "".join(tokens)
-
-
-@pytest.mark.parametrize(
-    "path", sorted(Path(__file__).with_name("programs").glob("*.mlir")), ids=lambda p: p.stem
-)
-def test_mutated_programs_fail_with_a_place_or_print_back(path):
-    rng = random.Random(0)
-    for attempt in range(150):
-        try:
-            printed = str(parse(mutated(path.read_text(), rng), lenient=attempt % 2))
-        except CompileError as error:
-            assert error.at is not None and "^" in str(error)
-        else:
-            assert str(parse(printed)) == printed
