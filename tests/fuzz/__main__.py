@@ -5,7 +5,6 @@ import math
 import sys
 import time
 from collections import Counter
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -14,24 +13,29 @@ from threading import Lock
 
 import torch
 
+from tests.fuzz.checks import BUDGET, UPSTREAM, Check, every_check, sampled_checks
 from tests.fuzz.generator import FAMILIES
-from tests.fuzz.trials import FAILED, PASSED, REFUSED, TIMED_OUT, TOO_LARGE, Settings, Trial, attempt
+from tests.fuzz.seeds import program_of, shrink
+from tests.fuzz.trials import FAILED, PASSED, REFUSED, TIMED_OUT, TOO_LARGE, Trial, attempt
 from tests.fuzz.workers import Crashed, Hung, Worker
+
+_SHRUNK_OF_EACH_KIND = 2
 
 
 class _Run:
-    """Hands jobs to workers, each watched by a thread, and keeps the count."""
+    """Hands programs to workers, each watched by a thread, and keeps the count."""
 
     def __init__(self, options):
         self._options, self._lock, self._start = options, Lock(), time.monotonic()
-        self._deadline = self._start + 60 * options.minutes
-        self._jobs: Iterator = iter(options.files or range(options.seed, options.seed + options.count))
+        self._deadline, self._device = self._start + 60 * options.minutes, torch.device(options.device)
+        self._left = iter(options.files or range(options.seed, options.seed + options.count))
+        self._kinds, self._schedules = Counter(), 0
         self.verdicts = Counter(dict.fromkeys([PASSED, FAILED, REFUSED, TOO_LARGE, TIMED_OUT], 0))
 
     def __str__(self) -> str:
         counts = ", ".join(f"{count} {verdict}" for verdict, count in self.verdicts.items())
-        seconds = time.monotonic() - self._start
-        return f"{self.verdicts.total()} programs on {self._options.device} in {seconds:.0f} s: {counts}"
+        where = f"on {self._device} in {time.monotonic() - self._start:.0f} s"
+        return f"{self.verdicts.total()} programs {where}: {counts}; {self._schedules} schedules ran"
 
     def finish(self) -> None:
         with ThreadPoolExecutor(self._options.jobs) as threads:
@@ -42,37 +46,57 @@ class _Run:
                 self._deadline = -math.inf
 
     def _keep_busy(self) -> None:
-        options = self._options
-        settings = Settings(options.device, options.family, options.compile_every, options.jobs)
-        worker = Worker(partial(attempt, settings))
-        while time.monotonic() < self._deadline and (job := next(self._jobs, None)) is not None:
-            trial = Trial()
-            try:
-                for progress in worker.run(job, options.seconds):
-                    trial = progress
-            except Hung:
-                trial = replace(trial, verdict=TIMED_OUT)
-            except Crashed as crash:
-                trial = replace(trial, verdict=FAILED, kind=str(crash))
-            if trial.spoiled:
-                worker.stop()
+        worker = Worker(partial(attempt, self._options.device, 0.7 / self._options.jobs))
+        try_one = self._try_file if self._options.files else self._try_seed
+        while time.monotonic() < self._deadline and (program := next(self._left, None)) is not None:
+            trial = try_one(worker, program)
             with self._lock:
-                self._record(job, trial)
+                self.verdicts[trial.verdict] += 1
+                self._schedules += trial.schedules
+                if self.verdicts.total() % 500 == 0:
+                    print(self, flush=True)
         worker.stop()
 
-    def _record(self, job: int | Path, trial: Trial) -> None:
-        self.verdicts[trial.verdict] += 1
-        outcome = f"{trial.verdict} in {trial.stage}{trial.kind and ': '}{trial.kind}"
-        if isinstance(job, Path):
-            print(f"{job} {PASSED if trial.verdict == PASSED else outcome}\n{trial.details}", end="")
-        elif trial.verdict in (FAILED, TIMED_OUT):
-            print(f"seed {job} {outcome}")
-            self._options.out.mkdir(parents=True, exist_ok=True)
-            (self._options.out / f"{job}.mlir").write_text(trial.text)
-            (self._options.out / f"{job}.log").write_text(f"{outcome}\n{trial.details}")
-        if self.verdicts.total() % 500 == 0:
-            print(self)
-        sys.stdout.flush()
+    def _try_file(self, worker: Worker, path: Path) -> Trial:
+        text = path.read_text()
+        checks = [UPSTREAM] if self._options.upstream else every_check(text, self._device)
+        trial = self._trial(worker, text, checks, math.inf)
+        print(f"{path} {trial}\n{trial.details}", end="", flush=True)
+        return trial
+
+    def _try_seed(self, worker: Worker, seed: int) -> Trial:
+        options = self._options
+        with self._lock:
+            text = program_of(seed, options.family)
+        checks = sampled_checks(text, seed, options.schedules, options.compile_every, self._device)
+        trial = self._trial(worker, text, [UPSTREAM] if options.upstream else checks)
+        if trial.verdict in (FAILED, TIMED_OUT):
+            print(f"seed {seed} {trial}", flush=True)
+            options.out.mkdir(parents=True, exist_ok=True)
+            (options.out / f"{seed}.log").write_text(f"{trial}\n{trial.details}")
+            (options.out / f"{seed}.mlir").write_text(text)
+            self._kinds[trial.kind] += 1
+        if trial.verdict == FAILED and self._kinds[trial.kind] <= _SHRUNK_OF_EACH_KIND:
+
+            def still_fails(smaller: str) -> bool:
+                return self._trial(worker, smaller, [trial.check] if trial.check else []).kind == trial.kind
+
+            seconds = min(options.shrink_seconds, self._deadline - time.monotonic())
+            (options.out / f"{seed}.mlir").write_text(shrink(seed, options.family, still_fails, seconds))
+        return trial
+
+    def _trial(self, worker: Worker, text: str, checks: list[Check], budget: float = BUDGET) -> Trial:
+        trial = Trial()
+        try:
+            for progress in worker.run((text, checks, budget), self._options.seconds):
+                trial = progress
+        except Hung:
+            return replace(trial, verdict=TIMED_OUT)
+        except Crashed as crash:
+            return replace(trial, verdict=FAILED, kind=str(crash))
+        if trial.spoiled:
+            worker.stop()
+        return trial
 
 
 def main() -> None:
@@ -80,16 +104,20 @@ def main() -> None:
     parser.add_argument("files", nargs="*", type=Path)
     parser.add_argument("--seed", type=int, default=0, help="the first program's")
     parser.add_argument("--count", type=int, default=1000)
+    parser.add_argument("--family", choices=FAMILIES)
+    parser.add_argument("--device", default="cpu", help="cpu, for the interpreter, or cuda")
+    parser.add_argument("--upstream", action="store_true", help="check the reference against upstream MLIR")
+    parser.add_argument("--schedules", type=int, help="for each program: 2 on the CPU, 1 on a GPU")
+    parser.add_argument("--compile-every", type=int, default=10, help="compile every Nth program for a GPU")
+    parser.add_argument("--jobs", type=int, default=1, help="how many processes to run")
     parser.add_argument("--minutes", type=float, default=math.inf, help="after which no program starts")
     parser.add_argument("--seconds", type=float, default=60, help="after which a program is given up")
-    parser.add_argument("--jobs", type=int, default=1, help="how many processes to run")
-    parser.add_argument("--device", default="cpu", help="cpu, for the interpreter, or cuda")
-    parser.add_argument("--family", choices=FAMILIES)
-    parser.add_argument("--compile-every", type=int, default=10, help="compile every Nth program for a GPU")
+    parser.add_argument("--shrink-seconds", type=float, default=30)
     parser.add_argument("--out", type=Path, default=Path("build/fuzz"), help="where failures are written")
     options = parser.parse_args()
     if options.device != "cpu" and not (options.device.startswith("cuda") and torch.cuda.is_available()):
         parser.error(f"there is no device {options.device}")
+    options.schedules = options.schedules or (2 if options.device == "cpu" else 1)
     run = _Run(options)
     try:
         run.finish()

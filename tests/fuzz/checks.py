@@ -1,11 +1,17 @@
 """Runs a case in each way that it can be compiled, and compares the results with the reference's."""
 
+import math
+import random
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
 from tests.fuzz.cases import HUGE, LONG_ROWS, arguments_of, inexact_results, moved
-from tests.support.memory import watch_memory
+from tests.fuzz.upstream import unsupported_in, upstream_results
+from tests.support.memory import OverBudget, watch_memory
 from tilewright.compiler.assumptions import Assumptions
 from tilewright.compiler.diagnostics import CompileError
 from tilewright.compiler.ir.verifier import verify
@@ -35,30 +41,65 @@ VARIANTS = {
 }
 
 
-class ScriptRefused(Exception):
-    """A step of the transform script does not apply, which a random script cannot always foresee."""
+BUDGET = 1500
+"""The loads and stores that one run may make in the interpreter: about a second's worth."""
+
+
+class Check(NamedTuple):
+    name: str  # of a method of `Case`
+    variant: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.variant}".strip()
+
+
+UPSTREAM = Check("upstream")
+
+
+class NotApplicable(Exception):
+    """A random transform script cannot foresee every refusal, and upstream cannot run every op."""
 
 
 class Case:
-    def __init__(self, text: str, device: torch.device = CPU):
+    def __init__(self, text: str, device: torch.device = CPU, budget: float = math.inf):
         try:
             self.compilation = Compilation(text)
         except CompileError as error:
             if error.at and "transform." in text.splitlines()[error.at.line - 1]:
-                raise ScriptRefused(error.message) from None
+                raise NotApplicable(error.message) from None
             raise
-        self._device, self._inexact = device, inexact_results(text)
+        self._text, self._device, self._budget, self._inexact = text, device, budget, inexact_results(text)
+        self.schedules = 0  # under which the kernels have run
         # Where it can, the reference stays on the CPU, so that a GPU's failure has the same input there.
         self._home = CPU if HUGE not in text else _META if device == CPU else device
         self.args = arguments_of(text, self._home)
         if self._home != _META:
             self._expected = evaluate(self.compilation.original, self.args, self._home)
 
+    def perform(self, checks: list[Check]) -> None:
+        for _ in self.performing(checks):
+            pass
+
+    def performing(self, checks: list[Check]) -> Iterator[Check]:
+        """Yields each check as it starts.
+
+        Small tiles, unknown sizes and loops that must keep their order can each take the interpreter
+        minutes. Such a run is given up. If all are, the variant with the largest tiles runs to its end.
+        """
+        for check in checks:
+            yield check
+            with suppress(OverBudget):
+                getattr(self, check.name)(check.variant)
+        if not self.schedules and any(check.name == "run" for check in checks):
+            self._budget = math.inf
+            yield Check("run", "one-sm")
+            self.run("one-sm")
+
     def run(self, variant: str) -> None:
         """Run the kernels: on a GPU, or in the interpreter with each access watched."""
         host, args = self._load(variant).host_on(self._device), [moved(a, self._device) for a in self.args]
         before = [_bytes_of(tensor).clone() for tensor in _tensors(args)]
-        with watch_memory():
+        with watch_memory(self._budget):
             results = host(*args, device=self._device)
         if self._device.type == "cuda":
             torch.cuda.synchronize(self._device)
@@ -66,13 +107,14 @@ class Case:
         owners = [t.untyped_storage().data_ptr() for t in _tensors([*args, *results]) if t.numel()]
         assert len(set(owners)) == len(owners), "a result shares its memory"
         self._compare(results)
+        self.schedules += 1
 
     def compile(self, variant: str) -> None:
         """Compile the kernels for a GPU. Triton's compiler refuses much that its interpreter runs."""
         launches = early_launches(self._load(variant), self.args, H100)
         assert all(launch.shared_bytes <= H100.shared_bytes for launch in launches), "too much shared memory"
 
-    def check_passes(self, variant: str) -> None:
+    def passes(self, variant: str) -> None:
         """Verify and evaluate the function after each pass."""
 
         def check(name, function):
@@ -84,6 +126,12 @@ class Case:
 
         check("transform-interpreter", self.compilation.function)
         self.compilation.lower(*self._setting(variant), check)
+
+    def upstream(self, _: str) -> None:
+        """Compare the reference with upstream MLIR."""
+        if lacking := unsupported_in(self._text):
+            raise NotApplicable(f"upstream cannot run {lacking}")
+        self._compare(upstream_results(self._text, self.compilation.original, self.args, self._expected))
 
     def _load(self, variant: str) -> LoadedProgram:
         return LoadedProgram(self.compilation.program(*self._setting(variant)), Constants())
@@ -103,30 +151,34 @@ class Case:
         compare_results(results, self._expected, self.compilation.original)
 
 
-def every_check(text: str, device: torch.device = CPU) -> list:
-    """Pairs of a method of `Case` and a variant."""
-    if device != CPU:
-        return [(Case.run, variant) for variant in (["sm_90"] if HUGE in text else VARIANTS)]
+def every_check(text: str, device: torch.device = CPU) -> list[Check]:
+    names = ["run"] if device != CPU else ["compile"] if HUGE in text else ["passes", "run", "compile"]
+    return [Check(name, variant) for name in names for variant in _variants(text, device)]
+
+
+def sampled_checks(
+    text: str, seed: int, schedules: int = 2, compile_every: int = 10, device: torch.device = CPU
+) -> list[Check]:
+    """Variants take turns, and so do the slower checks."""
     if HUGE in text:
-        return [(Case.compile, "sm_90")]
-    return [(check, v) for check in (Case.check_passes, Case.run, Case.compile) for v in _affordable(text)]
-
-
-def checks_for(text: str, seed: int, compile_every: int, device: torch.device = CPU) -> list:
-    """A sample of `every_check`, in which most variants and the slower checks take turns."""
-    if device != CPU or HUGE in text:  # each check compiles for a GPU, which takes most of the time
-        checks = every_check(text, device)
-        return [checks[seed % len(checks)]]
-    first, *others = variants = _affordable(text)
-    checks = [(Case.check_passes, first)] if seed % 4 == 0 else []
-    checks += [(Case.run, v) for v in (first, others[seed % len(others)], others[(seed + 1) % len(others)])]
-    if seed % compile_every == 0:
-        checks.append((Case.compile, variants[seed // compile_every % len(variants)]))
+        return every_check(text, device)
+    variants = _variants(text, device)
+    turn = random.Random(seed).sample(variants, len(variants))
+    checks = [Check("run", variant) for variant in turn[:schedules]]
+    if device == CPU and seed % 4 == 0:
+        checks.insert(0, Check("passes", turn[0]))
+    if device == CPU and seed % compile_every == 0:
+        checks.append(Check("compile", turn[-1]))
     return checks
 
 
-def _affordable(text: str) -> list[str]:
-    return [name for name, (target, _) in VARIANTS.items() if target is not _TINY or LONG_ROWS not in text]
+def _variants(text: str, device: torch.device) -> list[str]:
+    if HUGE in text:
+        return ["sm_90"]
+    is_slow_in_tiny_tiles = device == CPU and LONG_ROWS in text
+    return [
+        name for name, (target, _) in VARIANTS.items() if target is not _TINY or not is_slow_in_tiny_tiles
+    ]
 
 
 def _tensors(values):

@@ -1,41 +1,34 @@
-"""The generator's only source of randomness: a tape of small numbers, which can be replayed and shrunk."""
+"""The generator's only source of randomness. Hypothesis makes each choice, so it can shrink a program."""
 
-import random
+import bisect
+import itertools
+from collections.abc import Callable
+from functools import cache
 
-Tape = list[list[int]]  # a row for each step of the program
+from hypothesis import strategies as st
+
+_GRAINS = 256  # into which a weighted choice is cut
+
+
+@cache
+def _below(count: int):
+    return st.integers(0, count - 1)
 
 
 class Choices:
-    """Draws from `seed`, or replays `tape`. Zero is the simplest choice, and a short row gives zeros."""
+    """The first option is the simplest, which shrinking moves towards."""
 
-    def __init__(self, seed: int | None = None, tape: Tape | None = None):
-        self._random = random.Random(seed) if tape is None else None
-        self._replayed = tape
-        self.tape: Tape = [[]]
-
-    def next_row(self, wanted: bool = True) -> bool:
-        """Start a row if one is `wanted`, or in a replay if the tape has another."""
-        if self._replayed is not None:
-            wanted = len(self.tape) < len(self._replayed)
-        if wanted:
-            self.tape.append([])
-        return wanted
-
-    def weighted(self, weights: dict):
-        return list(weights)[self._draw(len(weights), list(weights.values()))]
-
-    def _draw(self, count: int, weights=None) -> int:
-        row = self.tape[-1]
-        if self._random:
-            (number,) = self._random.choices(range(count), weights)
-        else:
-            replayed = self._replayed[len(self.tape) - 1]
-            number = replayed[len(row)] % count if len(row) < len(replayed) else 0
-        row.append(number)
-        return number
+    def __init__(self, draw):
+        self._draw = draw
 
     def between(self, low: int, high: int) -> int:
-        return low + self._draw(high - low + 1)
+        return low + self._draw(_below(high - low + 1)) if high > low else low
+
+    def weighted(self, weights: dict):
+        totals = list(itertools.accumulate(weights.values()))
+        return list(weights)[
+            bisect.bisect(totals, (self.between(0, _GRAINS - 1) + 0.5) / _GRAINS * totals[-1])
+        ]
 
     def pick(self, options):
         options = list(options)
@@ -53,3 +46,13 @@ class Choices:
         if len(items) < 2 or not self.chance(probability):
             return items
         return [items.pop(self.between(0, len(items) - 1)) for _ in range(len(items))]
+
+    def perhaps(self, probability: float, action: Callable[[], None]) -> bool:
+        """Whether `action` was taken. Its choices are one draw, which shrinking can delete as a whole."""
+
+        def decide():
+            if taken := self.chance(probability):
+                action()
+            return taken
+
+        return self._draw(st.builds(decide))

@@ -8,11 +8,6 @@ from tests.fuzz.structured import shaped_like
 from tests.fuzz.writer import Size, Value, Writer, listed, typed, types
 
 
-def _inner_steps(w: Writer, step) -> None:
-    for _ in range(w.choose.weighted({0: 1, 1: 3, 2: 2, 3: 1})):
-        step(w)
-
-
 def _state(w: Writer) -> list[Value]:
     """What a loop starts from, or what a branch's results look like."""
     count = w.choose.weighted({1: 3, 2: 2, 3: 0.5})
@@ -59,7 +54,7 @@ def loop(w: Writer, step) -> list[Value]:
         f"{listed(results)} = scf.for {bounds} iter_args({_assigned(carried, inits)}) -> ({types(inits)}) {{"
     ):
         w.values += [counter, *carried]
-        _inner_steps(w, step)
+        w.steps(step, 0.85, most=3)
         w.line(f"scf.yield {typed([_next(w, arg, carried) for arg in carried])}")
     return results
 
@@ -72,7 +67,7 @@ def branch(w: Writer, step) -> list[Value]:
         ("} else {", "}"),
     ):
         with w.region(header, footer):
-            _inner_steps(w, step)
+            w.steps(step, 0.85, most=3)
             w.line(f"scf.yield {typed([_next(w, result, models) for result in results])}")
     return results
 
@@ -91,16 +86,15 @@ class _Tiles:
         self.counter = w.fresh("index", bound=extent.count + 1)
         self.total = w.mixed(extent)
         self.first, self.every = w.choose.weighted({(0, 1): 3, (1, 1): 1, (0, 2): 1})
+        self.first *= self.width <= extent.least
         self.overlap = 0  # with the next tile
         self.by_offset = w.choose.chance(0.4)
         if self.by_offset:
             self.bounds = self.first * self.width, self.total, self.every * self.width
         elif self.total.isdigit():
-            self.bounds = self.first, max(self.first, -(-extent.count // self.width)), self.every
+            self.bounds = self.first, -(-extent.count // self.width), self.every
         else:
             self.bounds = self.first, _affine(w, "apply", f"s0 ceildiv {self.width}", self.total), self.every
-        if self.bounds[0] > extent.least:
-            self.bounds = 0, *self.bounds[1:]
 
     def tile(self) -> tuple[str, Size]:
         """The offset and the size of this iteration's tile."""
@@ -129,7 +123,7 @@ def _tiled(w: Writer, step, tiles: dict[int, _Tiles], carried: list[Value], read
         t for t in readable if w.choose.chance(0.4)
     ]
     w.values += [w.slice(source, offsets, sizes) for source in sources]
-    _inner_steps(w, step)
+    w.steps(step, 0.85, most=3)
     for whole in carried:
         kept = [size for size in sizes if str(size) != "1"] if w.choose.chance(0.3) else sizes
         yield whole, shaped_like(w, w.fresh(whole.element, kept), whole.bound), (offsets, sizes)

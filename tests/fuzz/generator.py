@@ -4,6 +4,8 @@ import re
 from dataclasses import dataclass
 from functools import partial
 
+from hypothesis import strategies as st
+
 from tests.fuzz import control, movement, named, rows, structured
 from tests.fuzz.cases import HUGE, LONG_ROWS
 from tests.fuzz.choices import Choices
@@ -77,14 +79,16 @@ def _step(family: Family, w: Writer) -> None:
     w.values += results
 
 
-def generate(choose: Choices, family_name: str | None = None) -> str:
-    """The text of a case. The tape's first row holds what is chosen once; each other row is a step."""
-    drawn = choose.weighted({name: family.share for name, family in FAMILIES.items()})
-    family = FAMILIES[family_name or drawn]
-    w, steps = Writer(choose, family.scale), choose.between(1, family.steps)
+@st.composite
+def programs(draw, family_name: str | None = None) -> str:
+    """The text of a case."""
+    choose = Choices(draw)
+    family = FAMILIES[family_name or choose.weighted({name: each.share for name, each in FAMILIES.items()})]
+    w, step = Writer(choose, family.scale), partial(_step, family)
     has_script, extras = choose.chance(family.scripted), [choose.between(0, 11) for _ in range(2)]
-    while choose.next_row(len(choose.tape) <= steps):
-        _step(family, w)
+    w.steps(step, 0.99, most=family.steps)
+    if not w.values:
+        step(w)
     script = script_for(w) if has_script else []
 
     uses = re.findall(r"%\w+", "\n".join(w.lines))

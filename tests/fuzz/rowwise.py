@@ -136,7 +136,7 @@ class Rowwise:
         if choose.chance(0.4):
             scores = self.by_constant("mulf", scores, choose.pick([0.25, 2.0, -0.5]))
         scores = self.masked(scores)
-        start = choose.weighted({-math.inf: 8, -60000.0: 1, 2.0: self.has_near_misses})
+        start = choose.weighted({-math.inf: 8, -60000.0: 1, 2.0: self.element != "f16"})
         terms = self.by_constant("addf", scores, 1) if choose.chance(0.07) else scores
         top = self.reduce(choose.pick(["maximumf", "maxnumf"]), terms, start)
         shifted = self.map("subf", scores, self.misread(top))

@@ -1,45 +1,73 @@
+import re
 from pathlib import Path
 
 import pytest
+from hypothesis import HealthCheck, given, reject, settings
 
-from tests.fuzz.checks import Case, ScriptRefused, checks_for, every_check
-from tests.fuzz.choices import Choices
-from tests.fuzz.generator import FAMILIES, generate
-from tests.fuzz.shrinking import shrink
+from tests.fuzz.checks import BUDGET, UPSTREAM, Case, NotApplicable, every_check, sampled_checks
+from tests.fuzz.generator import FAMILIES, programs
+from tests.fuzz.seeds import program_of, shrink
+from tests.support.oracle import needs_upstream
 
+SEEDS = range(16)
 REGRESSIONS = sorted(Path(__file__).with_name("regressions").glob("*.mlir"))
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_random_program(family, seed):
     """To see and shrink a failure: `python -m tests.fuzz --family FAMILY --seed SEED --count 1`."""
-    text = generate(Choices(seed), family)
+    text = program_of(seed, family)
     try:
-        case = Case(text)
-    except ScriptRefused as refusal:
+        Case(text, budget=BUDGET).perform(sampled_checks(text, seed))
+    except NotApplicable as refusal:
         pytest.skip(str(refusal))
-    for check, variant in checks_for(text, seed, compile_every=10):
-        check(case, variant)
+
+
+@settings(max_examples=60, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+@given(programs())
+def test_programs_that_hypothesis_searches_for(text):
+    try:
+        Case(text, budget=BUDGET).perform(sampled_checks(text, len(text), compile_every=50))
+    except NotApplicable:
+        reject()
+
+
+@needs_upstream
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("family", ["chains", "views", "control", "foralls", "rows"])
+def test_the_reference_agrees_with_upstream(family, seed):
+    try:
+        Case(program_of(seed, family)).perform([UPSTREAM])
+    except NotApplicable as refusal:
+        pytest.skip(str(refusal))
 
 
 @pytest.mark.parametrize("path", REGRESSIONS, ids=lambda path: path.stem)
 def test_regression(path):
-    case = Case(text := path.read_text())
-    for check, variant in every_check(text):
-        if check is not Case.compile or variant == "sm_90":
-            check(case, variant)
+    text = path.read_text()
+    Case(text).perform([c for c in every_check(text) if c.name != "compile" or c.variant == "sm_90"])
 
 
-def test_a_tape_replays_its_program():
-    for seed in range(50):
-        choices = Choices(seed)
-        assert generate(choices) == generate(Choices(tape=choices.tape))
+def test_the_seeded_programs_have_every_feature():
+    text = "".join(program_of(seed, family) for seed in SEEDS for family in FAMILIES)
+    features = [
+        *["collapse_shape", "expand_shape", r"tensor\.reshape", "extract_slice", " tensor.insert_slice"],
+        *[r"tensor\.pad", r"tensor\.concat", r"tensor\.extract ", r"linalg\.index", r"-> \(.*floordiv"],
+        *["scf.forall", "scf.for ", "scf.if", "tile_using_forall", "tile_using_for ", "fuse_into"],
+        *["tile_reduction", "matmul", "conv_", "tm_tensor.scan", r"math\.exp", r"tensor<\?x"],
+        *(f"input: .*{size}" for size in (r"\b0x", r"\b1x")),
+        *(f"input: .*x{type} " for type in ("f16", "bf16", "f32", "f64", "i1", "i8", "i16", "i32", "i64")),
+        *(
+            f"input: .* {word}"
+            for word in ("offset", "transposed", "strided", "expanded", "special", "masked")
+        ),
+    ]
+    assert [feature for feature in features if not re.search(feature, text)] == []
 
 
 def test_shrinking_keeps_only_what_fails():
-    seed = next(s for s in range(2000) if generate(Choices(s), "views").count("tensor.pad") > 1)
-    generate(choices := Choices(seed), "views")
-    smallest = shrink(choices.tape, "views", lambda text: "tensor.pad" in text, seconds=60)
+    seed = next(s for s in range(2000) if program_of(s, "views").count("tensor.pad") > 1)
+    smallest = shrink(seed, "views", lambda text: "tensor.pad" in text, seconds=60)
     assert smallest.count("tensor.pad") == 1
     assert "linalg.generic" not in smallest

@@ -1,77 +1,71 @@
-"""One program of a long run, from its seed or its file to a verdict."""
+"""The checks of one program, as a worker runs and reports them."""
 
+import gc
 import re
 import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from pathlib import Path
+from functools import cache
 
 import torch
 
-from tests.fuzz.checks import Case, ScriptRefused, checks_for, every_check
-from tests.fuzz.choices import Choices
-from tests.fuzz.generator import generate
+from tests.fuzz.checks import Case, Check, NotApplicable
 
 PASSED, FAILED, REFUSED, TOO_LARGE, TIMED_OUT = "passed", "failed", "refused", "too large", "timed out"
-
-
-@dataclass(frozen=True)
-class Settings:
-    device: str = "cpu"
-    family: str | None = None
-    compile_every: int = 10
-    jobs: int = 1
 
 
 @dataclass(frozen=True)
 class Trial:
     """How far a program has come. If its process dies, the latest of these is all that is known."""
 
-    text: str = ""
-    stage: str = "generation"
+    check: Check | None = None  # None while the reference runs
     verdict: str | None = None
     kind: str = ""  # what failures with one cause are likely to have in common
     details: str = ""
+    schedules: int = 0  # under which the kernels ran to their end
     spoiled: bool = False  # an error on a GPU has made every later call in the process fail
 
+    def __str__(self) -> str:
+        if self.verdict == PASSED:
+            return PASSED
+        return f"{self.verdict} in {self.check or 'the reference'}{self.kind and ': '}{self.kind}"
 
-def kind_of(error: BaseException) -> str:
+
+def attempt(device_name: str, share: float, job: tuple[str, list[Check], float]) -> Iterator[Trial]:
+    """Yields before each check, and last with a verdict. `share` is of the GPU's memory."""
+    (text, checks, budget), device, trial = job, _prepared(device_name, share), Trial()
+    try:
+        case = Case(text, device, budget)
+        for check in case.performing(checks):
+            yield (trial := Trial(check))
+    except NotApplicable as refusal:
+        yield replace(trial, verdict=REFUSED, kind=str(refusal))
+    except torch.OutOfMemoryError:
+        yield replace(trial, verdict=TOO_LARGE)
+    except Exception as error:
+        details = "".join(traceback.format_exception(error, limit=-6))
+        yield replace(trial, verdict=FAILED, kind=_kind(error), details=details, spoiled=not _works(device))
+    else:
+        yield replace(trial, verdict=PASSED, schedules=case.schedules)
+    torch.cuda.empty_cache()
+
+
+@cache
+def _prepared(device_name: str, share: float) -> torch.device:
+    torch.set_num_threads(1)
+    gc.freeze()  # or each full collection would walk all of torch
+    if (device := torch.device(device_name)).type == "cuda":
+        torch.cuda.set_device(device := torch.device("cuda", device.index or 0))
+        torch.cuda.set_per_process_memory_fraction(share)
+    return device
+
+
+def _kind(error: BaseException) -> str:
     while error.__cause__ and not isinstance(error, AssertionError):
         error = error.__cause__
     frame = traceback.extract_tb(error.__traceback__)[-1]
     message = re.sub(r"%\w+|-?\d+", "_", str(error).partition("\n")[0].partition(", in ")[0])
     return f"{type(error).__name__} in {frame.name}: {message[:70]}"
-
-
-def attempt(settings: Settings, job: int | Path) -> Iterator[Trial]:
-    """Yields before each stage, and last with a verdict."""
-    device, trial = torch.device(settings.device), Trial()
-    torch.set_num_threads(1)
-    if device.type == "cuda":
-        device = torch.device("cuda", device.index or 0)
-        torch.cuda.set_device(device)
-        torch.cuda.empty_cache()
-        torch.cuda.set_per_process_memory_fraction(0.7 / settings.jobs)
-    try:
-        if isinstance(job, Path):
-            checks = every_check(text := job.read_text(), device)
-        else:
-            text = generate(Choices(job), settings.family)
-            checks = checks_for(text, job, settings.compile_every, device)
-        yield (trial := Trial(text, "reference"))
-        case = Case(text, device)
-        for check, variant in checks:
-            yield (trial := Trial(text, f"{check.__name__} {variant}"))
-            check(case, variant)
-    except ScriptRefused:
-        yield replace(trial, verdict=REFUSED)
-    except torch.OutOfMemoryError:
-        yield replace(trial, verdict=TOO_LARGE)
-    except Exception as error:
-        details = "".join(traceback.format_exception(error, limit=-6))
-        yield replace(trial, verdict=FAILED, kind=kind_of(error), details=details, spoiled=not _works(device))
-    else:
-        yield replace(trial, verdict=PASSED)
 
 
 def _works(device: torch.device) -> bool:

@@ -157,6 +157,11 @@ class Writer:
         if footer:
             self.line(footer)
 
+    def steps(self, step, probability: float, most: int) -> None:
+        """Any steps at all with `probability`, and then each number of them up to `most` as often."""
+        while most and self.choose.perhaps(probability, lambda: step(self)):
+            probability, most = 1 - 1 / most, most - 1
+
     def constant(self, number, element: str = "index") -> Value:
         text = f"arith.constant {literal(number, element)}{'' if element == 'i1' else ' : $'}"
         return self.op(text, element, bound=abs(number) if math.isfinite(number) else 0)

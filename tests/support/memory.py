@@ -1,5 +1,6 @@
 """Watches each access that kernels make in Triton's interpreter, for faults that only a GPU would show."""
 
+import math
 from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
@@ -8,10 +9,15 @@ import torch
 from triton.runtime.interpreter import GridExecutor, InterpreterBuilder
 
 _NOBODY, _SEVERAL = -1, -2
+_LANES_PER_ACCESS = 8192  # cost the interpreter about as much as one more access
 
 
 class MemoryFault(Exception):
     """A stray access, a race between programs, or one between a program's threads."""
+
+
+class OverBudget(BaseException):
+    """Kernels made more accesses than were allowed. The interpreter would wrap an `Exception`."""
 
 
 class _Shadow:
@@ -58,10 +64,12 @@ def _is_other(programs, program):
 
 
 class _Watcher:
-    def __init__(self):
-        self.shadows, self.program, self.epoch, self.kernel = [], 0, 0, ""
+    def __init__(self, budget: float):
+        self.shadows, self.program, self.epoch, self.kernel, self.budget = [], 0, 0, "", budget
 
     def launch(self, executor, *args, **_):
+        if math.prod(executor.grid) > self.budget:
+            raise OverBudget
         self.kernel = executor.fn.__name__
         self.shadows = [_Shadow(arg) for arg in args if isinstance(arg, torch.Tensor)]
 
@@ -79,6 +87,9 @@ class _Watcher:
         self._access(_Shadow.write, pointers, mask, value.data.view(f"i{value.data.itemsize}"))
 
     def _access(self, record, pointers, mask, *stored):
+        self.budget -= 1 + pointers.data.size / _LANES_PER_ACCESS
+        if self.budget < 0:
+            raise OverBudget
         active, *blocks = np.broadcast_arrays(mask.data.astype(bool), pointers.data, *stored)
         addresses, *bits = (block[active].astype(np.int64) for block in blocks)
         if not addresses.size:
@@ -108,9 +119,12 @@ def _poisoned_empty(*args, allocate=torch.empty, **options):
 
 
 @contextmanager
-def watch_memory():
-    """Within it a kernel that errs raises `MemoryFault`, and `torch.empty` holds values that show."""
-    watcher = _Watcher()
+def watch_memory(budget: float = math.inf):
+    """Within it a kernel that errs raises `MemoryFault`, and `torch.empty` holds values that show.
+
+    `budget` limits the loads and stores, which measure the interpreter's time the same way on any machine.
+    """
+    watcher = _Watcher(budget)
     with ExitStack() as stack:
         stack.enter_context(_preceded(GridExecutor, "__call__", watcher.launch))
         stack.enter_context(_preceded(InterpreterBuilder, "set_grid_idx", watcher.next_program))

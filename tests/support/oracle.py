@@ -12,7 +12,30 @@ import torch
 _TOOLS = ("mlir-opt-22", "mlir-translate-22", "llc-22", "llvm-config-22", "gcc")
 needs_upstream = pytest.mark.skipif(not all(map(shutil.which, _TOOLS)), reason=f"needs {', '.join(_TOOLS)}")
 
+# These ops have no lowering to loops, only to other ops.
+_DECOMPOSITIONS = """
+!any = !transform.any_op
+!pack = !transform.op<"linalg.pack">
+!unpack = !transform.op<"linalg.unpack">
+!transpose = !transform.op<"linalg.transpose">
+module attributes {transform.with_named_sequence} {
+  transform.named_sequence @__transform_main(%root: !any {transform.readonly}) {
+    %softmaxes = transform.structured.match ops{["linalg.softmax"]} in %root : (!any) -> !any
+    %steps = transform.structured.decompose_interface %softmaxes : (!any) -> !any
+    %packs = transform.structured.match ops{["linalg.pack"]} in %root : (!any) -> !pack
+    %packing:3 = transform.structured.lower_pack %packs {lowerPadLikeWithInsertSlice = false}
+        : (!pack) -> (!transform.op<"tensor.pad">, !transform.op<"tensor.expand_shape">, !transpose)
+    %unpacks = transform.structured.match ops{["linalg.unpack"]} in %root : (!any) -> !unpack
+    %unpacking:4 = transform.structured.lower_unpack %unpacks {lowerUnpadLikeWithExtractSlice = false}
+        : (!unpack) -> (!transform.op<"tensor.empty">, !transpose, !transform.op<"tensor.collapse_shape">,
+                        !transform.op<"tensor.extract_slice">)
+    transform.yield
+  }
+}
+"""
 _LOWERING = (
+    "--transform-interpreter",
+    "--test-transform-dialect-erase-schedule",
     "--llvm-request-c-wrappers",
     "--convert-elementwise-to-linalg",
     "--one-shot-bufferize=bufferize-function-boundaries copy-before-write "
@@ -60,7 +83,8 @@ def _from_memref(memref, dtype):
 
 
 def _library(text, libm):
-    lowered = _tool("mlir-opt-22", *_LOWERING, *["--convert-math-to-libm"] * libm, *_TO_LLVM, text=text)
+    passes = [*_LOWERING, *["--convert-math-to-libm"] * libm, *_TO_LLVM]
+    lowered = _tool("mlir-opt-22", *passes, text=text + _DECOMPOSITIONS)
     llvm = _tool("mlir-translate-22", "--mlir-to-llvmir", text=lowered)
     libdir = _tool("llvm-config-22", "--libdir").strip()
     support = [f"-L{libdir}", f"-Wl,-rpath,{libdir}", "-l:libmlir_c_runner_utils.so.22.1", "-lm"]
