@@ -16,7 +16,9 @@ from tilewright.compiler.analysis.reductions import single_combiner
 from tilewright.compiler.ir.core import Block, Op, Value
 from tilewright.compiler.ir.ops import Function, Structured, constant_of, counted_loops
 
-_EXTREMA = ("arith.maximumf", "arith.maxnumf", "arith.minimumf", "arith.minnumf")
+_MAXIMA, _MINIMA = ("arith.maximumf", "arith.maxnumf"), ("arith.minimumf", "arith.minnumf")
+_EXTREMA = (*_MAXIMA, *_MINIMA)
+_NEUTRAL = {"arith.addf": 0, **dict.fromkeys(_MAXIMA, -math.inf), **dict.fromkeys(_MINIMA, math.inf)}
 _REACH = 64  # ops that are followed from one statistic
 
 
@@ -141,10 +143,10 @@ def _through(op: Op, responses: Mapping[Value, Response]) -> list[Response | Non
             raise _Irregular
         elif combiner and inner is op.yielded[0].op:
             term, start = known.get(combiner.term), known.get(op.accumulators[0])
-            if start != term and (start or not _is_zero(op.inits[0])):
+            if start != term and (start or _fill_of(op.inits[0]) != _NEUTRAL.get(combiner.name, math.nan)):
                 raise _Irregular
-            if term:
-                if combiner.name != "arith.addf" or not term.scales:
+            if term:  # a sum scales with its terms, and a max shifts with them
+                if combiner.name not in (("arith.addf",) if term.scales else _EXTREMA):
                     raise _Irregular
                 known[inner.result] = term
         elif any(v in known for v in inner.operands) and (response := _of_scalar(inner, known)).degree:
@@ -157,9 +159,9 @@ def _through(op: Op, responses: Mapping[Value, Response]) -> list[Response | Non
     ]
 
 
-def _is_zero(tensor: Value) -> bool:
+def _fill_of(tensor: Value) -> float | None:
     fill = tensor.defined_by("linalg.fill")
-    return fill is not None and constant_of(fill.operands[0]) == 0
+    return constant_of(fill.operands[0]) if fill else None
 
 
 def _moved(response: Response, images: Mapping[int | None, int | None]) -> Response:

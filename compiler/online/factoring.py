@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from tilewright.compiler.analysis.terms import Term, Terms
-from tilewright.compiler.ir.types import ScalarType
+from tilewright.compiler.ir.types import I1, ScalarType
 
 _MAX_PRODUCTS = 8
 
@@ -99,12 +99,26 @@ class Factoring:
 
     def _rounded(self, cast: Term, products: list[Product]) -> Product:
         """A scale may move across a rounding, of a value that `exp(y - max)` keeps within (0, 1]."""
-        if len(products) != 1 or products[0].shift or not products[0].scale or len(products[0].factors) != 1:
+        product, *others = products
+        weights = [factor for factor in product.factors if self._varies(factor) and not _is_flag(factor)]
+        if others or product.shift or not product.scale or len(weights) != 1:
             raise Unfactorable
-        (product,) = products
+        (weight,) = weights
+        for factor in product.factors:
+            if not self._varies(factor):
+                product = product.then("arith.mulf", factor)
+            elif _is_flag(factor):
+                weight = self.terms.apply("arith.mulf", weight, self.terms.convert(factor, weight.type))
         if not self.may_round(product, cast.type):
             raise Unfactorable
-        return replace(product, factors=(self.terms.convert(product.factors[0], cast.type),))
+        return replace(product, factors=(self.terms.convert(weight, cast.type),))
+
+
+def _is_flag(term: Term) -> bool:
+    """Whether it is 0 or 1, as the mask of a dropout is."""
+    if term.kind in ("arith.extf", "arith.truncf"):
+        return _is_flag(term.operands[0])
+    return term.kind == "arith.uitofp" and term.operands[0].type is I1
 
 
 def _times(left: Product, right: Product) -> Product:

@@ -13,7 +13,7 @@ import torch
 from torch.fx import Node
 
 from tilewright.runtime.backend.lowering.table import Kind, kind_of
-from tilewright.runtime.backend.nodes import example, hint, is_tensor, packet
+from tilewright.runtime.backend.nodes import example, hint, is_tensor, packet, reach
 
 aten = torch.ops.aten
 
@@ -37,7 +37,11 @@ def find_attention(lowered: Collection[Node]) -> Attention:
     """Batched products need nothing between them. Plain ones need an `exp`, or they are layers of an MLP."""
 
     def spread(start: Node) -> set[Node]:
-        return _reach([start], lambda user: user in lowered and _keeps_most_of(start, user))
+        def readers(node: Node) -> list[Node]:
+            users = (user for user in node.users if user in lowered and _keeps_most_of(start, user))
+            return [*users, *_dropped_out(node)]
+
+        return reach([start], readers)
 
     firsts = [
         n for n in lowered if n.target in (aten.mm.default, aten.bmm.default) and _depth(n) <= _LARGEST_HEAD
@@ -67,32 +71,30 @@ def has_epilogue(product: Node, lowered: Collection[Node]) -> bool:
         is_in_kind = node in lowered and kind_of(node) in (Kind.POINTWISE, Kind.VIEW)
         return is_in_kind and _elements(node) == _elements(product)
 
-    chain = _reach([product], is_elementwise)
-    activated = _reach([node for node in chain if packet(node) in _ACTIVATIONS], chain.__contains__)
+    chain = _downstream([product], is_elementwise)
+    activated = _downstream([node for node in chain if packet(node) in _ACTIVATIONS], chain.__contains__)
     return bool(activated) and all(user in chain for node in chain - activated for user in node.users)
 
 
-def _reach(starts: Iterable[Node], passes: Callable[[Node], bool]) -> set[Node]:
-    reached = set(starts)
-    pending = list(reached)
-    while pending:
-        for user in pending.pop().users:
-            if user not in reached and is_tensor(user) and passes(user):
-                reached.add(user)
-                pending.append(user)
-    return reached
+def _downstream(starts: Iterable[Node], passes: Callable[[Node], bool]) -> set[Node]:
+    return reach(starts, lambda node: (user for user in node.users if is_tensor(user) and passes(user)))
+
+
+def _dropped_out(node: Node) -> list[Node]:
+    dropouts = (user for user in node.users if user.target is aten.native_dropout.default)
+    return [result for dropout in dropouts for result in dropout.users if result.args[1] == 0]
 
 
 def _elements(node: Node) -> int:
     return math.prod(map(hint, example(node).shape))
 
 
-def _operands(product: Node) -> list[Node]:
+def operands(product: Node) -> list[Node]:
     return [operand for operand in product.args[-2:] if isinstance(operand, Node)]
 
 
 def _depth(product: Node) -> int:
-    return hint(example(_operands(product)[0]).shape[-1])
+    return hint(example(operands(product)[0]).shape[-1])
 
 
 def _keeps_most_of(start: Node, node: Node) -> bool:
@@ -103,4 +105,4 @@ def _keeps_most_of(start: Node, node: Node) -> bool:
 def _is_narrow(product: Node, scores: set[Node]) -> bool:
     """Whether the result's dimension that does not come from the scores is no larger than a head."""
     rows, columns = example(product).shape[-2:]
-    return hint(columns if _operands(product)[0] in scores else rows) <= _LARGEST_HEAD
+    return hint(columns if operands(product)[0] in scores else rows) <= _LARGEST_HEAD

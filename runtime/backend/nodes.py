@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import sympy
@@ -25,6 +25,12 @@ def is_tensor(node: Node) -> bool:
 
 def is_size(node: Node) -> bool:
     return isinstance(example(node), torch.SymInt) or type(example(node)) is int
+
+
+def is_returned(node: Node) -> bool:
+    """Itself, or a view of it."""
+    views = (user for user in node.users if getattr(user.target, "is_view", False))
+    return any(user.op == "output" for user in node.users) or any(map(is_returned, views))
 
 
 def examples_around(node: Node) -> list[Any]:
@@ -54,6 +60,16 @@ def op_name(node: Node) -> str:
 def packet(node: Node) -> Any:
     """The op without its overload: `aten.add` for `aten.add.Tensor`."""
     return getattr(node.target, "overloadpacket", None)
+
+
+def reach(starts: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]]) -> set[Node]:
+    reached = set(starts)
+    pending = list(reached)
+    while pending:
+        found = set(neighbours(pending.pop())) - reached
+        reached |= found
+        pending += found
+    return reached
 
 
 def memory_order(tensor: torch.Tensor) -> list[int] | None:

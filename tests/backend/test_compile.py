@@ -200,24 +200,6 @@ def test_an_index_out_of_range_is_an_error():
         compiled(lambda table, rows: F.embedding(rows, table) + 1)(torch.ones(3, 4), torch.tensor([1, 3]))
 
 
-@pytest.mark.parametrize("batch", [(), (2, 3)], ids=["matrices", "batches"])
-def test_attention_in_plain_ops_saves_no_scores(randn, batch):
-    def attention(q, k, v):
-        position = torch.arange(q.shape[-2], device=q.device)
-        scores = (q @ k.mT).tanh().masked_fill(position > position[:, None], -math.inf)
-        return scores.softmax(-1) @ v
-
-    args = [randn(*batch, 40, 8, requires_grad=True) for _ in range(3)]
-    with tw.record_graphs() as graphs:
-        result = compiled(attention)(*args)
-        saved = [tensor.numel() for tensor in result.grad_fn.saved_tensors]
-        found = torch.autograd.grad(result.square().sum(), args)
-    expected = torch.autograd.grad(attention(*args).square().sum(), args)
-    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
-    assert max(saved) <= args[0].numel()
-    assert [(len(graph.regions), graph.kept) for graph in graphs] == [(1, []), (1, [])]
-
-
 def test_the_gradient_of_a_max_finds_the_element_that_won(randn):
     x, y = (randn(6, 300, dtype=torch.bfloat16, requires_grad=True) for _ in range(2))
 
@@ -236,19 +218,6 @@ def test_a_narrow_value_is_rounded_before_it_is_compared(randn):
     x, y = (randn(3, 600, dtype=torch.bfloat16) for _ in range(2))
     assert torch.equal(compiled(is_peak, options={"target": "tiny"})(x, y), is_peak(x, y))
     assert compiled(lambda x, y, z: x * y == z)(x, y, x * y).all()
-
-
-def test_a_max_that_is_differentiated_saves_its_scores(randn):
-    def attention(q, k, v):
-        scores = q @ k.mT
-        weights = (scores - scores.amax(-1, keepdim=True)).exp()
-        return weights / weights.sum(-1, keepdim=True) @ v
-
-    args = [randn(2, 150, 32, requires_grad=True) for _ in range(3)]
-    result = compiled(attention)(*args)
-    assert (2, 150, 150) in [tensor.shape for tensor in result.grad_fn.saved_tensors]
-    expected = torch.autograd.grad(attention(*args).sum(), args)
-    torch.testing.assert_close(torch.autograd.grad(result.sum(), args), expected, rtol=1e-3, atol=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,57 @@
+"""Splits a joint graph into its two passes, which decides what is saved and what is computed again."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch.fx import GraphModule, Node
+from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import CheckpointPolicy
+
+from tilewright.runtime.backend.attention import draw_masks_apart, shorten_row_sums
+from tilewright.runtime.backend.lowering.table import Kind, kind_of
+from tilewright.runtime.backend.matmuls import find_attention, operands
+from tilewright.runtime.backend.nodes import packet, reach
+from tilewright.runtime.backend.placement import lowerable
+
+aten = torch.ops.aten
+
+
+def split_passes(joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, **options: Any) -> Any:
+    """By torch's minimum cut, but attention's scores are never saved: only the statistics of their rows."""
+    graph = joint.graph
+    draw_masks_apart(graph)
+    results = [n for n in tree_leaves(graph.output_node().args)[:num_fwd_outputs] if isinstance(n, Node)]
+    forward = reach(results, lambda node: node.all_input_nodes)
+    attention = find_attention(lowerable(graph).ours)
+    shorten_row_sums(attention, forward)
+    repeated = attention.scores | _copies_read_by(attention.products & forward)
+    policies = dict.fromkeys(repeated, CheckpointPolicy.MUST_RECOMPUTE)
+    # The gradient of a max looks for the elements that equal it, which a second computation may round away.
+    policies |= {_base(n): CheckpointPolicy.MUST_SAVE for n in forward if _is_searched_for_its_extreme(n)}
+    for node in forward.intersection(policies):
+        if "recompute" not in node.meta:  # else the user's checkpoint has decided
+            node.meta.update(recompute=policies[node], ac_graph_id=0)
+    return min_cut_rematerialization_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **options)
+
+
+def _copies_read_by(products: Iterable[Node]) -> set[Node]:
+    """torch copies what it transposes or repeats for a matmul. Our kernels read the original."""
+
+    def is_copy(node: Node) -> bool:
+        return kind_of(node) is Kind.VIEW or packet(node) in (aten.clone, aten.repeat)
+
+    read = (operand for product in products for operand in operands(product))
+    return reach(filter(is_copy, read), lambda node: filter(is_copy, node.all_input_nodes))
+
+
+def _base(node: Node) -> Node:
+    return _base(node.all_input_nodes[0]) if kind_of(node) is Kind.VIEW else node
+
+
+def _is_searched_for_its_extreme(node: Node) -> bool:
+    uses = set(map(packet, node.users))
+    return aten.eq in uses and not uses.isdisjoint((aten.amax, aten.amin, aten.max, aten.min))
