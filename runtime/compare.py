@@ -13,9 +13,8 @@ from tilewright.compiler.ir.core import Op
 from tilewright.compiler.ir.ops import Function
 from tilewright.compiler.ir.scalar_table import SMALLEST_NORMAL
 from tilewright.compiler.ir.types import BF16, F8E4M3FN, F8E5M2, F16, F32, F64, ScalarType
-from tilewright.compiler.syntax.module import lookup
 from tilewright.runtime.reference import Argument
-from tilewright.runtime.reference.frame import spelled
+from tilewright.runtime.reference.frame import ops_reached, spelled
 
 TOLERANCES = {F64: 1e-11, F32: 3e-4, F16: 2.0**-7, BF16: 2.0**-5, F8E4M3FN: 2.0**-3, F8E5M2: 2.0**-2}
 """An element may be off by this much of its size plus the median size of its result's nonzero elements."""
@@ -50,7 +49,7 @@ def compare_results(
     """Raise `MismatchError` unless integers, NaNs and infinities are equal, and other floats close."""
     if len(actual) != len(expected):
         raise MismatchError(f"the kernel gave {len(actual)} results, the reference {len(expected)}")
-    narrowest = max((TOLERANCES[type] for type in _rounded_to(function, set())), default=0.0)
+    narrowest = max((TOLERANCES[type] for type in _rounded_to(function)), default=0.0)
     worst = Comparison()
     for position, (value, got, want) in enumerate(zip(function.returned, actual, expected, strict=True)):
         name = f"result {position} of @{function.symbol}"
@@ -76,13 +75,10 @@ def compare_results(
     return worst
 
 
-def _rounded_to(function: Op, seen: set[Op]) -> Iterator[ScalarType]:
+def _rounded_to(function: Op) -> Iterator[ScalarType]:
     """The float types of the values that a function computes. Reading or moving a narrow one is exact."""
-    seen.add(function)
-    for op in function.walk():
-        if op.name == "func.call" and (callee := lookup(op, op.attrs["callee"])) not in seen:
-            yield from _rounded_to(callee, seen)
-        elif op.name.startswith(("arith.", "math.", "linalg.softmax")) and op.name != "arith.constant":
+    for op in ops_reached([function]):
+        if op.name.startswith(("arith.", "math.", "linalg.softmax")) and op.name != "arith.constant":
             yield from (result.element for result in op.results if result.element.is_float)
 
 

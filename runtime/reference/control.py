@@ -1,10 +1,9 @@
-"""Branches, loops, calls and asserts. Lanes that take different paths are told apart by a mask."""
+"""Branches, loops and asserts. Lanes that take different paths are told apart by a mask."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -12,7 +11,6 @@ from torch import Tensor
 from tilewright.compiler.diagnostics import ExecutionError
 from tilewright.compiler.ir.core import Op
 from tilewright.compiler.ir.ops import For, Forall
-from tilewright.compiler.syntax.module import lookup
 from tilewright.runtime.reference.arithmetic import biased
 from tilewright.runtime.reference.frame import Frame, Handler, writable
 from tilewright.runtime.reference.tensors import write_slice
@@ -71,13 +69,6 @@ def _bad_step(op: Op, step: int) -> ExecutionError:
     return ExecutionError(f"the step of {op.name} is {step}, which is not positive", op.span)
 
 
-def _call(frame: Frame, op: Op, operands: Sequence[Tensor]) -> list[Tensor]:
-    callee = lookup(op, op.attrs["callee"])
-    if not callee.regions:
-        raise ExecutionError(f"@{callee.symbol} is called, but has no body", op.span)
-    return replace(frame, values={}).run(callee.body, operands)
-
-
 def _assert(frame: Frame, op: Op, operands: Sequence[Tensor]) -> list[Tensor]:
     if frame.among_active(~operands[0]).any():
         raise ExecutionError(f"assertion failed: {op.attrs['msg']}", op.span)
@@ -88,6 +79,5 @@ HANDLERS: dict[str, Handler] = {
     "scf.if": _if,
     "scf.for": _for,
     "scf.forall": _forall,
-    "func.call": _call,
     "cf.assert": _assert,
 }

@@ -17,7 +17,7 @@ from tilewright.runtime.reference.arithmetic import combine
 from tilewright.runtime.reference.boxes import Box
 
 _SUBTRACTS_A_SUM = {"arith.subf": "arith.addf", "arith.subi": "arith.addi"}
-# A tree of pairs would give tied terms unequal gradients.
+# A tree of pairs would be slower, and give tied terms unequal gradients.
 _SHARING_TIES = {"arith.maximumf": torch.amax, "arith.minimumf": torch.amin}
 _MAX_EINSUM_LOOPS = 52
 
@@ -40,7 +40,7 @@ class Fold:
     def _pairwise(self, terms: Tensor) -> Tensor:
         name = _SUBTRACTS_A_SUM.get(self.step, self.step)
         reduced = [loop for loop in range(terms.dim()) if loop not in self.kept]
-        if terms.requires_grad and reduced and name in _SHARING_TIES:
+        if reduced and name in _SHARING_TIES:
             return _SHARING_TIES[name](terms, reduced, keepdim=True)
         for loop in range(terms.dim()):
             while loop not in self.kept and (half := terms.shape[loop] // 2):
@@ -73,7 +73,12 @@ def find_fold(op: Structured, result: int) -> Fold | None:
     if step is None or step.name not in SCALAR_OPS or accumulator not in step.operands:
         return None
     subtracts = step.name in _SUBTRACTS_A_SUM and step.operands[0] is accumulator
-    if not map.is_projected_permutation or not (subtracts or SCALAR_OPS[step.name].identity):
+    varying = [index.dim for index in map.results if index.dims()]  # a kept dimension of size 1 has no loop
+    if (
+        None in varying
+        or len(set(varying)) < len(varying)
+        or not (subtracts or SCALAR_OPS[step.name].identity)
+    ):
         return None
     term, kept = step.operands[1 - step.operands.index(accumulator)], sorted(map.dims())
     product = term.defined_by("arith.mulf")

@@ -7,7 +7,7 @@ of an op such as `linalg.generic`: there it has a dimension for each loop, of si
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeVar
@@ -17,7 +17,7 @@ from torch import Tensor
 
 from tilewright.compiler.diagnostics import ExecutionError
 from tilewright.compiler.ir.core import Block, Index, Op, Value
-from tilewright.compiler.ir.ops import Structured, has_effects
+from tilewright.compiler.ir.ops import Forall, Structured, has_effects
 from tilewright.compiler.syntax.module import lookup
 
 T = TypeVar("T")
@@ -65,17 +65,11 @@ class Code:
     @cached_property
     def runs_in_lanes(self) -> bool:
         """Lanes share their tensors, so none may be computed here."""
-        pending, callees = list(self.ops), set()
-        while pending:
-            for op in pending.pop().walk():
-                if op.name != "arith.constant" and any(result.is_tensor for result in op.results):
-                    return False
-                if op.name == "func.call" and (callee := lookup(op, op.attrs["callee"])) not in callees:
-                    callees.add(callee)
-                    pending.append(callee)
-                elif isinstance(op, Structured) or op.name == "scf.forall":
-                    return False
-        return True
+        return not any(
+            isinstance(op, Structured | Forall)
+            or (op.name != "arith.constant" and any(result.is_tensor for result in op.results))
+            for op in ops_reached(self.ops)
+        )
 
 
 @dataclass(frozen=True)
@@ -124,10 +118,28 @@ class Frame:
         return int(torch.masked_select(value, condition)[0])
 
     def run(self, code: Code | Block, args: Sequence[Tensor]) -> list[Tensor]:
+        """Calls go on a stack of their own, because a chain of them may be deeper than Python's."""
+        stack, results = [self._running(code, args)], None
+        while True:
+            try:
+                stack.append(stack[-1].send(results))
+                results = None
+            except StopIteration as returned:
+                stack.pop()
+                results = returned.value
+                if not stack:
+                    return list(results)
+
+    def _running(self, code: Code | Block, args: Sequence[Tensor]) -> Generator[Any, Any, list[Tensor]]:
+        """Yields the run of each function that it calls, and is sent that one's results."""
         code, values = self.code(code) if isinstance(code, Block) else code, self.values
         values.update(zip(code.block.args, args, strict=True))
         for op, finished in code.steps:
-            results = self.handler_of(op)(self, op, [values[operand] for operand in op.operands])
+            operands = [values[operand] for operand in op.operands]
+            if op.name == "func.call":
+                results = yield replace(self, values={})._running(_body_called_by(op), operands)
+            else:
+                results = self.handler_of(op)(self, op, operands)
             for value, result in zip(op.results, results, strict=True):
                 if value.is_tensor:
                     check_type(value, result, op)
@@ -154,6 +166,24 @@ class Frame:
         index = self.loop_index
         at_point = (lambda loop: index(loop).expand(shape)[point]) if index else None
         return replace(self, active=None, loop_index=at_point)
+
+
+def ops_reached(ops: Iterable[Op]) -> Iterator[Op]:
+    """These ops, those within them, and those of each function that any of them calls."""
+    pending, callees = list(ops), set()
+    while pending:
+        for op in pending.pop().walk():
+            yield op
+            if op.name == "func.call" and (callee := lookup(op, op.attrs["callee"])) not in callees:
+                callees.add(callee)
+                pending.append(callee)
+
+
+def _body_called_by(call: Op) -> Block:
+    callee = lookup(call, call.attrs["callee"])
+    if not callee.regions:
+        raise ExecutionError(f"@{callee.symbol} is called, but has no body", call.span)
+    return callee.body
 
 
 def spelled(shape: Iterable[int]) -> str:

@@ -33,9 +33,8 @@ def _scan(frame: Frame, op: Op, operands: Sequence[Tensor]) -> list[Tensor]:
             lines = torch.cat([lines[:distance], *frame.run(op.body, [lines[:-distance], lines[distance:]])])
     else:
         for i in range(1, len(lines)):
-            lines[i] = frame.run_lanes(op.body, [lines[i - 1].clone(), lines[i].clone()], accumulator.shape)[
-                0
-            ]
+            pair = [lines[i - 1].clone(), lines[i].clone()]
+            (lines[i],) = frame.run_lanes(op.body, pair, accumulator.shape)
     return [lines.movedim(0, dim), lines[-1] if len(lines) > 1 else accumulator]
 
 

@@ -29,6 +29,10 @@ LONG_ROWS, HUGE = "// long rows", "// huge"
 _INF = float("inf")
 
 
+class NotApplicable(Exception):
+    """A random transform script cannot foresee every refusal, and upstream cannot run every program."""
+
+
 def _special(tensor, generator):
     for value in (float("nan"), _INF, -_INF):
         chosen = torch.rand(tensor.shape, generator=generator) < 0.7 / max(4, tensor.numel() ** 0.7)

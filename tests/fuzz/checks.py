@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import torch
 
-from tests.fuzz.cases import HUGE, LONG_ROWS, arguments_of, inexact_results, moved
-from tests.fuzz.upstream import unsupported_in, upstream_results
+from tests.fuzz.cases import HUGE, LONG_ROWS, NotApplicable, arguments_of, inexact_results, moved
+from tests.fuzz.upstream import upstream_results
 from tests.support.memory import OverBudget, watch_memory
 from tilewright.compiler.assumptions import Assumptions
 from tilewright.compiler.diagnostics import CompileError
@@ -56,10 +56,6 @@ class Check(NamedTuple):
 UPSTREAM = Check("upstream")
 
 
-class NotApplicable(Exception):
-    """A random transform script cannot foresee every refusal, and upstream cannot run every op."""
-
-
 class Case:
     def __init__(self, text: str, device: torch.device = CPU, budget: float = math.inf):
         try:
@@ -73,8 +69,9 @@ class Case:
         # Where it can, the reference stays on the CPU, so that a GPU's failure has the same input there.
         self._home = CPU if HUGE not in text else _META if device == CPU else device
         self.args = arguments_of(text, self._home)
-        if self._home != _META:
-            self._expected = evaluate(self.compilation.original, self.args, self._home)
+        self._expected = (
+            [] if self._home == _META else evaluate(self.compilation.original, self.args, self._home)
+        )
 
     def perform(self, checks: list[Check]) -> None:
         for _ in self.performing(checks):
@@ -129,8 +126,6 @@ class Case:
 
     def upstream(self, _: str) -> None:
         """Compare the reference with upstream MLIR."""
-        if lacking := unsupported_in(self._text):
-            raise NotApplicable(f"upstream cannot run {lacking}")
         self._compare(upstream_results(self._text, self.compilation.original, self.args, self._expected))
 
     def _load(self, variant: str) -> LoadedProgram:

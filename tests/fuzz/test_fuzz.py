@@ -4,7 +4,8 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, given, reject, settings
 
-from tests.fuzz.checks import BUDGET, UPSTREAM, Case, NotApplicable, every_check, sampled_checks
+from tests.fuzz.cases import NotApplicable
+from tests.fuzz.checks import BUDGET, UPSTREAM, Case, every_check, sampled_checks
 from tests.fuzz.generator import FAMILIES, programs
 from tests.fuzz.seeds import program_of, shrink
 from tests.support.oracle import needs_upstream

@@ -9,7 +9,8 @@ from functools import cache
 
 import torch
 
-from tests.fuzz.checks import Case, Check, NotApplicable
+from tests.fuzz.cases import NotApplicable
+from tests.fuzz.checks import Case, Check
 
 PASSED, FAILED, REFUSED, TOO_LARGE, TIMED_OUT = "passed", "failed", "refused", "too large", "timed out"
 

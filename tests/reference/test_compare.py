@@ -1,8 +1,10 @@
 import math
+import sys
 
 import pytest
 import torch
 
+import tilewright as tw
 from tilewright.compiler.syntax.parser import parse
 from tilewright.runtime.compare import MismatchError, compare_results
 
@@ -66,3 +68,10 @@ def test_integers_are_exact():
 def test_types_and_sizes_must_match(actual):
     with pytest.raises(MismatchError, match=r"but the reference gives a torch\.float32 tensor of sizes 2x3"):
         compare(actual, X)
+
+
+def test_a_chain_of_calls_may_be_deeper_than_pythons_stack():
+    depth = sys.getrecursionlimit() + 1
+    steps = [f"call @f{i + 1}(%x) : (f32) -> f32" for i in range(depth)] + ["arith.negf %x : f32"]
+    function = "func.func @f{}(%x: f32) -> f32 {{ %y = {}\n return %y : f32 }}\n".format
+    assert tw.compile("".join(map(function, range(depth + 1), steps)), entry="f0").check(1.0) == -1

@@ -145,6 +145,14 @@ def test_a_long_argmax_takes_few_steps(run, body_runs):
     assert len(body_runs) < 200
 
 
+def test_a_sum_that_keeps_its_dimension_is_one_step(run, body_runs):
+    """Term by term, it would stop growing at 2^24."""
+    x = torch.ones(2, 1000).index_fill(1, torch.tensor(0), 2.0**24)
+    sums = run(generic("ij", ["i, j: f32"], ["i, 0: f32"], ADD), x, torch.zeros(2, 2))
+    assert_close(sums, torch.tensor([[2.0**24 + 999, 0]] * 2), rtol=0, atol=2)
+    assert len(body_runs) == 1
+
+
 def test_narrow_floats_are_summed_in_f32(run):
     text = generic("i", ["i: bf16"], [": bf16"], ADD.replace("f32", "bf16"))
     assert run(text, torch.ones(4096).bfloat16(), torch.zeros(()).bfloat16()) == 4096

@@ -51,12 +51,18 @@ _LOWERING = (
     "--math-expand-ops=ops=rsqrt",
     "--convert-math-to-funcs",
 )
+_SUPPORT = ("-l:libmlir_c_runner_utils.so.22.1", "-l:libmlir_float16_utils.so.22.1", "-lm")
 _TO_LLVM = ("--arith-expand", "--convert-to-llvm", "--reconcile-unrealized-casts")
+
+
+class UpstreamError(Exception):
+    """A tool refused the program, or crashed on it."""
 
 
 def _tool(*command, text=""):
     done = subprocess.run(command, input=text, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    if done.returncode:
+        raise UpstreamError(done.stderr)
     return done.stdout
 
 
@@ -87,7 +93,7 @@ def _library(text, libm):
     lowered = _tool("mlir-opt-22", *passes, text=text + _DECOMPOSITIONS)
     llvm = _tool("mlir-translate-22", "--mlir-to-llvmir", text=lowered)
     libdir = _tool("llvm-config-22", "--libdir").strip()
-    support = [f"-L{libdir}", f"-Wl,-rpath,{libdir}", "-l:libmlir_c_runner_utils.so.22.1", "-lm"]
+    support = [f"-L{libdir}", f"-Wl,-rpath,{libdir}", *_SUPPORT]
     with tempfile.TemporaryDirectory() as folder:
         code, library = str(Path(folder, "main.o")), str(Path(folder, "main.so"))
         _tool("llc-22", "-O0", "--relocation-model=pic", "--filetype=obj", "-o", code, text=llvm)
