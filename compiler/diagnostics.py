@@ -45,6 +45,7 @@ class Span:
         """The span's first line, with a caret under the span."""
         first = max(self.start - self.column + 1, self.start - _EXCERPT_WIDTH // 2)
         shown = self.source.text[first : first + _EXCERPT_WIDTH].partition("\n")[0].rstrip()
+        shown = "".join(c if c.isprintable() or c == "\t" else "\N{REPLACEMENT CHARACTER}" for c in shown)
         indent = re.sub(r"[^\t]", " ", self.source.text[first : self.start])
         width = min(self.end - first, len(shown)) - len(indent)
         return f"{shown}\n{indent}^{'~' * (width - 1)}"

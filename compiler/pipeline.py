@@ -96,4 +96,4 @@ def form_dispatches(function: Function, target: Target) -> None:
     _lower_in_place(function, Assumptions.declared(function), target, lambda *_: None)
 
 
-STAGES: dict[str, Callable[[Function, Target], None]] = {"form-dispatches": form_dispatches}
+STAGES = {"form-dispatches": form_dispatches}

@@ -7,6 +7,7 @@ from functools import cached_property
 
 from tilewright.codegen.program import Program, generate
 from tilewright.compiler.assumptions import Assumptions
+from tilewright.compiler.collector import collector_paused
 from tilewright.compiler.diagnostics import CompileError, located
 from tilewright.compiler.ir.core import Block, Op
 from tilewright.compiler.ir.ops import Function
@@ -38,6 +39,7 @@ def known_target(name: str) -> Target:
 class Compilation:
     """One function of a module, with its transform script applied, ready to be specialised."""
 
+    @collector_paused()
     def __init__(
         self, source: SourceLike, entry: str | None = None, transform: SourceLike | None = None
     ) -> None:
@@ -79,7 +81,7 @@ class Compilation:
         return digest(*self._texts, str(self.module.functions.index(self.function)))
 
     def lower(self, assumptions: Assumptions, target: Target, after_pass: AfterPass | None = None) -> Lowered:
-        with located(self.function.span):
+        with located(self.function.span), collector_paused():
             return lower(self.module, self.function, assumptions, target, after_pass)
 
     def program(self, assumptions: Assumptions, target: Target, suffix: str = "") -> Program:
@@ -87,7 +89,7 @@ class Compilation:
 
 
 def program_of(lowered: Lowered, suffix: str = "") -> Program:
-    with located(lowered.function.span):
+    with located(lowered.function.span), collector_paused():
         program = generate(lowered, suffix)
         _require_shallow(program.source)
     return program

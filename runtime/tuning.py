@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from rich.console import Console
+from rich.markup import escape
 from rich.progress import Progress
 
 from tilewright.compiler.diagnostics import CompileError
@@ -32,9 +33,9 @@ def fastest(function: Function, builders: Sequence[Callable[[], Call | None]]) -
     started, longest_trial = time.monotonic(), 0.0
     winner, best = 0, math.inf
     expected: Sequence[Any] = ()
-    console = Console(stderr=True)
+    console, title = Console(stderr=True), escape(f"tuning @{function.symbol}")
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
-        for position, build in enumerate(progress.track(builders, description=f"tuning @{function.symbol}")):
+        for position, build in enumerate(progress.track(builders, description=title)):
             now = time.monotonic()
             if now + longest_trial > started + BUDGET_SECONDS:
                 break

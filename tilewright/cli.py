@@ -1,5 +1,6 @@
 """The command line. Each command imports what it needs, so that `opt` and `--help` never load torch."""
 
+import io
 import json
 import re
 import sys
@@ -231,7 +232,7 @@ def _read(file: str) -> Source:
     if file != "-":
         return read_source(Path(file))
     try:
-        return Source("<stdin>", sys.stdin.buffer.read().decode())
+        return Source("<stdin>", io.TextIOWrapper(io.BytesIO(sys.stdin.buffer.read()), "utf-8").read())
     except UnicodeDecodeError as error:
         raise Error(f"cannot read standard input: {error}") from None
 

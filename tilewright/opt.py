@@ -5,8 +5,10 @@ from __future__ import annotations
 import difflib
 import re
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
-from tilewright.compiler.diagnostics import Error, Source
+from tilewright.compiler.collector import collector_paused
+from tilewright.compiler.diagnostics import Error, Source, located
 from tilewright.compiler.passes.registry import PASSES
 from tilewright.compiler.pipeline import STAGES
 from tilewright.compiler.schedule.target import Target
@@ -35,6 +37,7 @@ def split(source: Source) -> Iterator[Source]:
         line += part.count("\n")
 
 
+@collector_paused()
 def optimize(
     source: Source,
     names: Sequence[str],
@@ -47,12 +50,11 @@ def optimize(
     for name in [TRANSFORM, *names] if script and TRANSFORM not in names else names:
         if name == TRANSFORM:
             apply_transforms(module, read_module(script) if script else None)
-        elif name in PASSES:
-            for function in module.functions:
-                PASSES[name](function)
         else:
+            run = PASSES.get(name) or partial(STAGES[name], target=target)
             for function in module.functions:
-                STAGES[name](function, target)
+                with located(function.span):
+                    run(function)
         if after_pass:
             after_pass(name, module)
         module.verify()

@@ -72,8 +72,8 @@ class Var(Atom):
         self, name: str, lower: Iterable[Operand] = (), upper: Iterable[Operand] = (), source: object = None
     ) -> None:
         self.serial = next(_serials)
-        super().__init__((2, self.serial))
         self.name, self.source, self.newest = name, source, self
+        super().__init__((2, self.serial))
         self.facts: dict[object, Any] = {}  # what is known of expressions whose newest unknown this is
         self.lower, self.upper = tuple(map(as_expr, lower)), tuple(map(as_expr, upper))
 
@@ -87,9 +87,10 @@ class Call(Atom):
     def __init__(self, function: str, arguments: Iterable[Expr]) -> None:
         self.function, self.arguments = function, tuple(arguments)
         key = (3, function, tuple(argument.key for argument in self.arguments))
+        leaves = tuple(dict.fromkeys(leaf for argument in self.arguments for leaf in argument.leaves()))
+        self.newest = _newest([leaves])
         super().__init__(key, (function, self.arguments))
-        self.leaves = tuple(dict.fromkeys(leaf for argument in self.arguments for leaf in argument.leaves()))
-        self.newest = _newest(self.leaves)
+        self.leaves = leaves
         self.weight = 1 + sum(argument.weight for argument in self.arguments)
 
     def __str__(self) -> str:
@@ -104,8 +105,17 @@ class Call(Atom):
 Monomial = tuple[Atom, ...]
 
 
+def _newest(groups: Iterable[Iterable[Atom]]) -> Var | None:
+    found = None
+    for atoms in groups:
+        for atom in atoms:
+            if (unknown := atom.newest) and (found is None or unknown.serial > found.serial):
+                found = unknown
+    return found
+
+
 class Expr(_Keyed):
-    __slots__ = ("terms",)
+    __slots__ = ("constant", "newest", "terms")
 
     def __init__(self, terms: Mapping[Monomial, int]) -> None:
         keyed = [(not m, tuple([atom.key for atom in m]), c, m) for m, c in terms.items() if c]
@@ -113,15 +123,13 @@ class Expr(_Keyed):
         self.terms: dict[Monomial, int] = {entry[3]: entry[2] for entry in keyed}
         self.key = tuple([entry[1:3] for entry in keyed])
         self._hash = hash(tuple(self.terms.items()))
+        self.constant: int | None = None if any(self.terms) else self.terms.get((), 0)
+        self.newest: Var | None = _newest(self.terms)
 
     @property
     def offset(self) -> int:
         """The constant term."""
         return self.terms.get((), 0)
-
-    @property
-    def constant(self) -> int | None:
-        return None if any(self.terms) else self.offset
 
     @property
     def atom(self) -> Atom | None:
@@ -135,10 +143,6 @@ class Expr(_Keyed):
     def dim(self) -> int | None:
         """The position of the `Dim` that this expression is, if it is one."""
         return atom.position if isinstance(atom := self.atom, Dim) else None
-
-    @property
-    def newest(self) -> Var | None:
-        return _newest(atom for monomial in self.terms for atom in monomial)
 
     @property
     def weight(self) -> int:
@@ -193,6 +197,8 @@ class Expr(_Keyed):
         added = other.terms if isinstance(other, Expr) else {(): other} if other else {}
         if not added:
             return self
+        if self.constant is not None and len(added) == 1 and () in added:
+            return _constant(self.constant + sign * added[()])
         terms = dict(self.terms)
         for monomial, coefficient in added.items():
             terms[monomial] = terms.get(monomial, 0) + sign * coefficient
@@ -206,6 +212,8 @@ class Expr(_Keyed):
 
     def __mul__(self, other: Operand) -> Expr:
         if isinstance(other, int):
+            if self.constant is not None:
+                return _constant(self.constant * other)
             return self if other == 1 else Expr({m: c * other for m, c in self.terms.items()})
         if (scale := other.constant) is not None:
             return self * scale
@@ -265,14 +273,6 @@ class Expr(_Keyed):
 
 Operand = Expr | int
 ZERO, ONE = Expr({}), Expr({(): 1})
-
-
-def _newest(atoms: Iterable[Atom]) -> Var | None:
-    found = None
-    for atom in atoms:
-        if (unknown := atom.newest) and (found is None or unknown.serial > found.serial):
-            found = unknown
-    return found
 
 
 def _grouped(expr: Expr) -> str:

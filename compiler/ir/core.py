@@ -5,7 +5,6 @@ Every region is one block. What each op's operands and attributes mean is listed
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -100,13 +99,13 @@ class Op:
         self.regions = list(regions)
         for region in self.regions:
             region.parent = self
-        self.static_lists = {
-            key: tuple(None if isinstance(entry, Value) else entry for entry in entries)
-            for key, entries in (lists or {}).items()
-        }
-        self.operands: list[Value] = []
-        dynamic = [e for entries in (lists or {}).values() for e in entries if isinstance(e, Value)]
-        self.set_operands([*operands, *dynamic])
+        self.static_lists: dict[str, tuple[int | None, ...]] = {}
+        self.operands = list(operands)
+        for key, entries in lists.items() if lists else ():
+            self.static_lists[key] = tuple([None if isinstance(e, Value) else e for e in entries])
+            self.operands += [entry for entry in entries if isinstance(entry, Value)]
+        for position, operand in enumerate(self.operands):
+            operand.uses[Use(self, position)] = None
         self._block: Block | None = None
         self.previous: Op | None = None
         self.next: Op | None = None
@@ -208,7 +207,7 @@ class Op:
     def clone(self, mapping: dict[Value, Value] | None = None) -> Self:
         """A detached deep copy. `mapping` redirects operands, and learns the new values."""
         mapping = {} if mapping is None else mapping
-        twin = copy.copy(self)
+        twin = object.__new__(type(self))
         operands = [mapping.get(operand, operand) for operand in self.operands]
         regions = [region.clone(mapping) for region in self.regions]
         Op.__init__(twin, self.name, operands, [r.type for r in self.results], self.attrs, regions)

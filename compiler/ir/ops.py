@@ -129,8 +129,10 @@ class Structured(Op):
 
     def loop_sources(self, loop: int) -> Iterator[tuple[Value, int]]:
         """The operand dimensions that `loop` runs over. The first one sets its extent."""
-        for operand, map in zip(self.operands, self.maps, strict=True):
-            yield from ((operand, d) for d, position in enumerate(map.positions) if position == loop)
+        for operand, map in zip(self.operands, self.attrs["indexing_maps"], strict=True):
+            for d, position in enumerate(map.positions):
+                if position == loop:
+                    yield operand, d
 
     def index_ops(self) -> list[Op]:
         """The `linalg.index` ops that count this op's loops."""

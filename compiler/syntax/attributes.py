@@ -18,12 +18,12 @@ from tilewright.compiler.ir.attributes import UNIT, Dense, OpaqueAttr, Scalar
 from tilewright.compiler.ir.types import F64, I1, I64, SCALAR_TYPES, OpaqueType, ScalarType, TensorType, Type
 from tilewright.compiler.syntax.affine_maps import read_affine_map
 from tilewright.compiler.syntax.constants import read_dense, read_integer, read_resource, read_scalar
-from tilewright.compiler.syntax.lexer import STRING, unquote
+from tilewright.compiler.syntax.lexer import BLOB, STRING, unquote
 from tilewright.compiler.syntax.tree import Node, shorten
 from tilewright.compiler.syntax.vocabulary import way_out
 
 _TENSOR = re.compile(r"tensor\s*+<\s*+((?:(?:\d{1,64}|\?)\s*+x\s*+)*+)(.*)>", re.ASCII | re.DOTALL)
-_RESOURCE = re.compile(rf"(?<![\w$.\-\\])({STRING}|[\w$.\-]++)\s*+:\s*+({STRING})")
+_RESOURCE = re.compile(rf"(?<![\w$.\-\\])({STRING}|[\w$.\-]++)\s*+:\s*+({BLOB})")
 _INDEX_VECTOR = re.compile(r"vector<([0-9])xi64>")
 _HANDLE_PREFIXES = ("!transform.", "!pdl.")
 
@@ -75,7 +75,7 @@ class AttributeReader:
     def __init__(self, source: Source) -> None:
         self.source = source
         self._aliases: dict[str, Any] = {}
-        self._resources: dict[str, tuple[int, int]] = {}
+        self._resources: dict[str, Span] = {}
         self._types: dict[str, Type] = dict(SCALAR_TYPES)
         self._maps: dict[str, AffineMap] = {}
 
@@ -89,7 +89,7 @@ class AttributeReader:
     def define_resources(self, section: Token) -> None:
         span = self.span(section)
         for match in _RESOURCE.finditer(self.source.text, span.start, span.end):
-            self._resources[unquote(match[1])] = match.span(2)
+            self._resources[unquote(match[1])] = Span(self.source, *match.span(2))
 
     def define_alias(self, name: Token, node: Node) -> None:
         """An alias that cannot be read is an error only where it is used."""
@@ -211,19 +211,20 @@ class AttributeReader:
 
     def _dense(self, token: Token, spelled: Token) -> Any:
         def read(_: Type) -> Any:
-            type, span, text = self.tensor_type(spelled), self.span(token), inside_angles(token.value)
+            type, span = self.tensor_type(spelled), self.span(token)
             if not token.startswith("dense_resource"):
-                return read_dense(text, type, span)
+                return read_dense(type, span)
+            text = inside_angles(token.value)
             if (found := self._resources.get(unquote(text))) is None:
                 help = "print the module without eliding large constants"
                 error = self.error(f"the file has no data for the resource {shorten(text)}", token, help)
                 return Unsupported(f"{token.value} : {type}", error)
-            return read_resource(self.source.text[slice(*found)], type, span)
+            return read_resource(found, type, span)
 
         value = self._typed(token, spelled, read)
         if isinstance(value, Unsupported) and (vector := _INDEX_VECTOR.fullmatch(spelled)):
             type = TensorType((int(vector[1]),), I64)
-            return replace(value, as_tensor=read_dense(inside_angles(token.value), type, self.span(token)))
+            return replace(value, as_tensor=read_dense(type, self.span(token)))
         return value
 
     def _array(self, token: Token) -> Any:

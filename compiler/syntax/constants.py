@@ -16,6 +16,7 @@ from tilewright.compiler.syntax.tree import shorten
 
 _INTEGER = re.compile(r"-?(?:0x[0-9a-fA-F]{1,64}|[0-9]{1,64})")
 _FLOAT = re.compile(r"-?[0-9]+\.[0-9]*(?:[eE][-+]?[0-9]+)?")
+_ONE_STRING = re.compile(r'dense\s*+<\s*+(".*")\s*+>', re.DOTALL)
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b"[],"))
 _LONGEST_LIST = 100  # longer constants print as hex, as in mlir-opt
 _ALIGNMENT_BYTES = 4  # a resource begins with its alignment
@@ -52,10 +53,12 @@ def _static_shape(type: TensorType, span: Span) -> list[int]:
     return [size or 0 for size in type.shape]
 
 
-def _from_hex(text: str, span: Span) -> bytes:
+def _from_hex(string: Span, skipped_bytes: int, span: Span) -> bytes:
+    """Straight from the source, since each copy of a model's weights takes a noticeable time."""
+    text, start, end = string.source.text, string.start, string.end
     try:
-        if text.startswith('"0x') and text.endswith('"'):
-            return bytes.fromhex(text[3:-1])
+        if text.startswith('"0x', start):
+            return bytes.fromhex(text[start + 3 + 2 * skipped_bytes : end - 1])
     except ValueError:
         pass
     raise CompileError('expected a string of hex digit pairs, as in "0x00FF"', span)
@@ -111,17 +114,19 @@ def _from_list(text: str, type: TensorType, span: Span) -> Dense:
     return literals.dense(type, data)
 
 
-def read_dense(text: str, type: TensorType, span: Span) -> Dense:
-    """`text` is what stands between the angle brackets: a list, a hex string, or one value for all."""
-    if text.startswith('"'):
-        return _from_data(_from_hex(text, span), type, span)
+def read_dense(type: TensorType, span: Span) -> Dense:
+    """Of the token `dense<...>`, which holds a list, a hex string, or one value for all."""
+    source = span.source
+    if string := _ONE_STRING.fullmatch(source.text, span.start, span.end):
+        return _from_data(_from_hex(Span(source, *string.span(1)), 0, span), type, span)
+    text = source.text[source.text.index("<", span.start) + 1 : span.end - 1].strip()
     if not text or text.startswith(("[", "//")):
         return _from_list(text, type, span)
     return _from_data(_element_bytes(text, type.element, span), type, span)
 
 
-def read_resource(text: str, type: TensorType, span: Span) -> Dense:
-    return _from_data(_from_hex(text, span)[_ALIGNMENT_BYTES:], type, span)
+def read_resource(string: Span, type: TensorType, span: Span) -> Dense:
+    return _from_data(_from_hex(string, _ALIGNMENT_BYTES, span), type, span)
 
 
 def scalar_text(value: Scalar, type: ScalarType) -> str:

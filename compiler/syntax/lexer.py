@@ -11,6 +11,7 @@ from tilewright.compiler.diagnostics import CompileError, Source, Span
 
 WORD, PUNCTUATION = "WORD", "PUNCTUATION"  # kinds whose terminal depends on their text
 STRING = r'"[^"\\\n]*+(?:\\.[^"\\\n]*+)*+"'
+BLOB = rf'(?:"0x[^"]*+(?<!\\)"|{STRING})'  # a string too, but `re` finds one character much sooner than three
 IDENTIFIER = r"[A-Za-z_][\w$.]*+"
 NESTING = {"(": 1, "[": 1, "{": 1, ")": -1, "]": -1, "}": -1}
 _SUFFIX = r"[\w$.\-]++"
@@ -52,7 +53,7 @@ _ANGLED_KINDS = {
     **dict.fromkeys(("affine_set", "opaque", "sparse", "strided"), "OPAQUE"),
 }
 _NEXT_BRACKET = {
-    "<": re.compile(rf'(?:[^<>"/]++|(?<=-)>|>(?==)|<(?==)|{STRING}|//[^\n]*+|/)*+([<>])'),
+    "<": re.compile(rf'(?:[^<>"/]++|(?<=-)>|>(?==)|<(?==)|{BLOB}|//[^\n]*+|/)*+([<>])'),
     "(": re.compile(rf'(?:[^()"]++|{STRING})*+([()])'),
 }
 

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import gc
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
 
+from tilewright.compiler.collector import collector_paused
 from tilewright.compiler.diagnostics import CompileError, Source, Span
 from tilewright.compiler.ir.core import Block, Op
 from tilewright.compiler.ir.ops import Function
@@ -30,23 +29,13 @@ def parse(text: str, name: str = "<string>", *, lenient: bool = False) -> Module
     If `lenient`, a function that is invalid or out of scope is left out with its callers, and its error
     waits until `Module.entry` is asked for one of them.
     """
-    return _read(split_chunks(text, name), lenient)
+    return _read(_chunks(Source(name, text.removeprefix("\ufeff"))), lenient)
 
 
-def split_chunks(text: str, name: str = "<string>") -> list[Span]:
+def _chunks(source: Source) -> list[Span]:
     """The parts of a file between its `// -----` lines."""
-    source = Source(name, text.removeprefix("\ufeff"))
     cuts = [match.end() for match in _SPLIT.finditer(source.text)]
     return [Span(source, *ends) for ends in zip([0, *cuts], [*cuts, len(source.text)], strict=True)]
-
-
-def parse_chunk(chunk: Span, *, lenient: bool = False) -> Module:
-    return _read([chunk], lenient)
-
-
-def parse_chunks(text: str, name: str = "<string>") -> Iterator[Module]:
-    """A module for each chunk, as `mlir-opt --split-input-file` reads them."""
-    return map(parse_chunk, split_chunks(text, name))
 
 
 def _read_chunk(reader: Reader, chunk: Span) -> Block:
@@ -61,19 +50,7 @@ def _read_chunk(reader: Reader, chunk: Span) -> Block:
     return block
 
 
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Parsing makes many objects and little garbage, so collecting meanwhile only slows a big file."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@_collector_paused()
+@collector_paused()
 def _read(chunks: Sequence[Span], lenient: bool) -> Module:
     source = chunks[0].source
     reader, blocks = Reader(source, lenient), []

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 from collections.abc import Container, Sequence
 from functools import cache
 from pathlib import Path
@@ -91,6 +92,10 @@ def _syntax_error(
         return unsupported_op(text, span)
     if text == '"':
         return CompileError("this string is never closed", span)
+    if kind == PUNCTUATION and not (text.isascii() and text.isprintable()):
+        return CompileError(
+            f"unexpected character U+{ord(text):04X} {unicodedata.name(text, '')}".strip(), span
+        )
     return CompileError(f"unexpected `{shorten(text)}`{wanted}", span)
 
 

@@ -83,6 +83,8 @@ FAULTS = [
     ("call @g() : () -> () return } func.func @g() { call @g() : () -> ()", "call", "@g calls @g"),
     ("return } func.func @f() {", "func.func", "@f is defined twice"),
     ('cf.assert %b, "open', '"', "never closed"),
+    ("%0 =\u00a0math.exp %s : f32", "\u00a0", "character U+00A0 NO-BREAK SPACE"),
+    ("\x1b[0m", "\x1b", "character U+001B"),
     ("scf.if %b { " * 100 + "}" * 100, "scf.if", "nested in more than"),
 ]
 

@@ -2,7 +2,7 @@ import pytest
 
 from tilewright.compiler.diagnostics import CompileError
 from tilewright.compiler.syntax.module import lookup
-from tilewright.compiler.syntax.parser import parse, parse_chunks
+from tilewright.compiler.syntax.parser import parse
 
 
 def function(name, body="", visibility=""):
@@ -83,7 +83,6 @@ def test_chunks_may_reuse_aliases_and_names():
     module = parse(text)
     assert [f.body.first.attrs["value"] for f in module.functions] == [1, 2, 3]
     assert module.entry("g").span.line == 8
-    assert [part.entry().span.line for part in parse_chunks(text)] == [2, 8, 14]
     with pytest.raises(CompileError, match="several modules define @f"):
         module.entry("f")
 
