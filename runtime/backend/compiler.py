@@ -2,25 +2,38 @@
 
 from __future__ import annotations
 
+import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch._aot_autograd.utils import make_boxed_func
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from tilewright.compiler.diagnostics import Error
 from tilewright.runtime.backend import decompositions, graphs
-from tilewright.runtime.backend.assembly import Assembly, Settings
+from tilewright.runtime.backend.assembly import assemble
 from tilewright.runtime.backend.attention import draw_masks_apart
 from tilewright.runtime.backend.caches import update_caches_in_place
+from tilewright.runtime.backend.nodes import examples_around, hint, op_name
+from tilewright.runtime.backend.partition import Partition
 from tilewright.runtime.backend.placement import place
+from tilewright.runtime.backend.regions import Settings, calls_of, compile_together
 from tilewright.runtime.backend.saving import split_passes
 from tilewright.runtime.backend.stabilisers import detach_stabilisers
 from tilewright.runtime.compilation import known_target
+from tilewright.runtime.launch import is_gpu
 
-_TUNES = {"default": False, "max-autotune": True, "max-autotune-no-cudagraphs": True}
+_OPTIONS = ("target", "tune", "cudagraphs")
+_MODES: dict[str, dict[str, Any]] = {
+    "default": {},
+    "reduce-overhead": {"cudagraphs": True},
+    "max-autotune": {"tune": True},
+    "max-autotune-no-cudagraphs": {"tune": True},
+}
 
 
 def backend(
@@ -30,36 +43,64 @@ def backend(
     mode: str = "default",
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
-    settings = _settings(mode, options or {})
+    if mode not in _MODES:
+        raise Error(f"this backend has no mode {mode!r}", help=f"the modes are {', '.join(_MODES)}")
+    options = {**_MODES[mode], **(options or {})}
+    if unknown := options.keys() - _OPTIONS:
+        help = f"the options are {', '.join(_OPTIONS)}"
+        raise Error(f"this backend has no option {min(unknown)!r}", help=help)
+    target = options.get("target")
+    settings = Settings(known_target(str(target)) if target else None, bool(options.get("tune")))
+    compile = partial(_compile, settings, _recorder() if options.get("cudagraphs") else None)
     detach_stabilisers(module)
     return aot_autograd(
-        inference_compiler=partial(_compile, "inference", settings),
-        fw_compiler=partial(_compile, "forward", settings),
-        bw_compiler=partial(_compile, "backward", settings),
+        inference_compiler=partial(compile, "inference"),
+        fw_compiler=partial(compile, "forward"),
+        bw_compiler=partial(compile, "backward"),
         partition_fn=split_passes,
         decompositions=decompositions.for_compile(),
         keep_inference_input_mutations=True,
     )(module, inputs)
 
 
-def _settings(mode: str, options: Mapping[str, Any]) -> Settings:
-    if mode not in _TUNES:
-        raise Error(f"this backend has no mode {mode!r}", help=f"the modes are {', '.join(_TUNES)}")
-    if unknown := options.keys() - {"target", "tune"}:
-        raise Error(f"this backend has no option {min(unknown)!r}", help="the options are target and tune")
-    target = options.get("target")
-    return Settings(known_target(str(target)) if target else None, bool(options.get("tune", _TUNES[mode])))
+def _recorder() -> Any:
+    from tilewright.runtime.backend.cuda_graphs import Recorder  # which loads much of Inductor
+
+    return Recorder()
 
 
-def _compile(kind: str, settings: Settings, module: GraphModule, inputs: Sequence[Any]) -> Any:
+def _compile(settings: Settings, recorder: Any, kind: str, module: GraphModule, inputs: Sequence[Any]) -> Any:
     if kind == "inference":
         update_caches_in_place(module.graph)
         draw_masks_apart(module.graph)
     placement = place(module.graph)
-    assembly = Assembly(module, placement, settings)
+    partition = Partition(module.graph, placement)
+    calls = calls_of(partition, placement, settings)
+    regions, device = [call.region for call in calls.values()], placement.device
     if graphs.is_recording():
-        graphs.record(assembly.describe(kind))
-    if placement.device.type == "meta":  # there is nothing to compute, only a plan to record
+        kept = [
+            _kept(node, placement.reasons[node]) for node in module.graph.nodes if node in placement.reasons
+        ]
+        graphs.record(graphs.CompiledGraph(kind, regions, kept))
+    if device.type == "meta":  # there is nothing to compute, only a plan to record
         module.recompile()
         return make_boxed_func(module)
-    return assembly.function()
+    if is_gpu(device):
+        compile_together(regions, device)
+    run = assemble(module, placement, partition, calls)
+    if recorder and device.type == "cuda":
+        run = recorder.wrap(run, kind, module, device)
+    boxed: Any = partial(run)  # a method takes no attributes
+    boxed._boxed_call = True
+    return boxed
+
+
+def _kept(node: Node, reason: str) -> graphs.KeptOp:
+    def distinct_bytes(tensor: torch.Tensor) -> int:
+        strides = tensor.stride() if tensor.layout == torch.strided else [1] * tensor.dim()
+        sizes = (hint(n) for n, stride in zip(tensor.shape, strides, strict=True) if hint(stride))
+        return math.prod(sizes) * tensor.itemsize
+
+    frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
+    traffic = sum(distinct_bytes(value) for value in examples_around(node) if isinstance(value, torch.Tensor))
+    return graphs.KeptOp(op_name(node), reason, ":".join(frames[-1]) if frames else None, traffic)

@@ -16,7 +16,7 @@ from torch.fx.passes.infra.partitioner import CapabilityBasedPartitioner
 from torch.fx.passes.operator_support import create_op_support
 
 from tilewright.runtime.backend.lowering.table import Kind, kind_of
-from tilewright.runtime.backend.nodes import example, is_size
+from tilewright.runtime.backend.nodes import example, is_size, reach
 from tilewright.runtime.backend.placement import Placement, is_random, writes_in_place
 
 
@@ -29,14 +29,14 @@ class Step:
 class Partition:
     def __init__(self, graph: Graph, placement: Placement) -> None:
         self._ours = placement.ours
-        self.position = {node: position for position, node in enumerate(graph.nodes)}
+        self._position = {node: position for position, node in enumerate(graph.nodes)}
         self.sizes = {
             node
             for node in graph.nodes
             if node.op == "call_function" and is_size(node) and placement.symbols.determine(example(node))
         }
         self.views = {node for node in self._ours if kind_of(node) is Kind.VIEW}
-        self.inlined: set[Node] = set()  # into every region that reads them
+        self._inlined: set[Node] = set()  # into every region that reads them
         self._sources: dict[Node, list[Node]] = {}  # the nodes of steps that each node waits for
         self._find_sources(graph)
         self.steps = self._pulled_back(self._in_order(self._proposed()))
@@ -47,16 +47,21 @@ class Partition:
             node = node.all_input_nodes[0]
         return node
 
+    def with_inlined(self, step: Step) -> list[Node]:
+        """All that a region computes, in order."""
+        members = reach(step.nodes, lambda node: self._inlined.intersection(node.all_input_nodes))
+        return sorted(members, key=self._position.__getitem__)
+
     def _find_sources(self, graph: Graph) -> None:
         constants: set[Node] = set()
         for node in self._ours:
             is_cheap = kind_of(node) in (Kind.POINTWISE, Kind.VIEW)
             if is_cheap and all(source in constants or is_size(source) for source in node.all_input_nodes):
                 constants.add(node)
-        self.inlined = self.views | constants
+        self._inlined = self.views | constants
         last_effect: list[Node] = []
         for node in graph.nodes:
-            if node in self.inlined or node in self.sizes:
+            if node in self._inlined or node in self.sizes:
                 continue
             sources = [self.stored(source) for source in node.all_input_nodes if not self._is_free(source)]
             if node in self._ours:
@@ -109,7 +114,7 @@ class Partition:
     def _in_order(self, steps: list[Step]) -> list[Step]:
         """As near to the graph's order as their needs allow, so that writes to inputs still come last."""
         step_of = {node: step for step in steps for node in step.nodes}
-        by_place = {max(self.position[node] for node in step.nodes): step for step in steps}
+        by_place = {max(self._position[node] for node in step.nodes): step for step in steps}
         waiting: dict[Step, list[int]] = {step: [] for step in steps}
         missing: dict[int, int] = {}
         for place, step in by_place.items():

@@ -22,7 +22,8 @@ from tilewright.runtime.backend.nodes import (
     op_name,
 )
 
-BARE_PRODUCT = "a matmul with nothing worth fusing: the vendor's library is faster"
+_CPU = torch.device("cpu")
+_BARE_PRODUCT = "a matmul with nothing worth fusing: the vendor's library is faster"
 # By a part of the op's name.
 _LIBRARY_OPS = {
     ("convolution",): "a convolution: the vendor's library is faster",
@@ -47,7 +48,7 @@ def place(graph: Graph) -> Placement:
     products = [node for node in placement.ours if kind_of(node) is Kind.PRODUCT]
     for node in [p for p in products if p not in attention.products and not has_epilogue(p, placement.ours)]:
         del placement.ours[node]
-        placement.reasons[node] = BARE_PRODUCT
+        placement.reasons[node] = _BARE_PRODUCT
     return placement
 
 
@@ -75,9 +76,9 @@ def writes_in_place(node: Node) -> bool:
 
 
 def _main_device(graph: Graph) -> torch.device:
-    """Beside an accelerator's tensors, those on the CPU are the host's business."""
+    """Beside an accelerator's tensors, the CPU's are the host's, and meta ones are attention's seeds."""
     devices = [example(node).device for node in graph.nodes if is_tensor(node)]
-    return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+    return min(devices, key=lambda device: (device.type == "cpu", device.type == "meta"), default=_CPU)
 
 
 def _is_work(node: Node) -> bool:

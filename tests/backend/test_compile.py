@@ -258,7 +258,7 @@ def test_the_target_is_an_option(randn):
     assert graphs[0].regions[0].kernel.target.name == "tiny"
 
 
-@pytest.mark.parametrize("settings", [{"options": {"tuned": True}}, {"mode": "reduce-overhead"}])
+@pytest.mark.parametrize("settings", [{"options": {"tuned": True}}, {"mode": "fastest"}])
 def test_an_unknown_setting_is_refused(settings):
     with pytest.raises(Exception, match="this backend has no"):
         compiled(torch.sin, **settings)(torch.ones(2))

@@ -1,0 +1,98 @@
+"""Replays a compiled graph as a CUDA graph, by the machinery behind Inductor's `reduce-overhead`."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import Any
+
+import torch
+from torch._dynamo.backends.cudagraphs import find_input_mutations, get_stack_traces
+from torch._inductor import cudagraph_trees
+from torch._inductor.cudagraph_utils import get_placeholder_info, log_cudagraph_skip_and_bump_counter
+from torch._inductor.utils import count_tangents, get_first_incompatible_cudagraph_node, tensor_is_aligned
+from torch.fx import GraphModule
+
+from tilewright.runtime.backend.nodes import example, hint, is_tensor, op_name
+
+Boxed = Callable[[list[Any]], Any]
+"""Takes its arguments in a list, which it empties."""
+
+
+class Recorder:
+    """For the passes of one of Dynamo's graphs."""
+
+    def __init__(self) -> None:
+        self._records_forward = False
+
+    def wrap(self, run: Boxed, kind: str, module: GraphModule, device: torch.device) -> Boxed:
+        is_backward = kind == "backward"
+        static = _static_inputs(module, is_backward)
+        if is_backward and not self._records_forward:  # what was saved is at a new address each time
+            return run
+        if reason := obstacle(module, device, static):
+            log_cudagraph_skip_and_bump_counter(f"skipping cudagraphs because {reason}")
+            return partial(_unrecorded_backward, run, device) if is_backward else run
+        self._records_forward = True
+        record = partial(
+            cudagraph_trees.cudagraphify_impl,
+            device_index=device.index,
+            is_backward=is_backward,
+            is_inference=kind == "inference",
+            stack_traces=get_stack_traces(module),
+            placeholders=tuple(get_placeholder_info(module.graph)),
+            mutated_input_idxs=tuple(find_input_mutations(module.graph)),
+            compile_id=torch._guards.CompileContext.current_compile_id(),
+        )
+        recorded: Boxed | None = None
+
+        def replay(arguments: list[Any]) -> Any:
+            nonlocal recorded
+            recorded = recorded or record(run, arguments, static)  # which must see real sizes, not symbols
+            return recorded(arguments)
+
+        return replay
+
+
+def obstacle(module: GraphModule, device: torch.device, static: Collection[int]) -> str | None:
+    """Why the graph cannot be recorded, if it cannot."""
+    if node := get_first_incompatible_cudagraph_node(module):
+        return f"{op_name(node)} waits for the GPU"
+    for node in module.graph.nodes:
+        if isinstance(node.target, torch._ops.HigherOrderOperator):
+            return f"{op_name(node)} may wait for the GPU"
+        if isinstance(example(node), torch.SymFloat) and node.op == "placeholder":
+            return f"{node.name} is a float of the host's"
+        if is_tensor(node) and example(node).device != device and not example(node).is_meta:
+            return f"{node.name} is on {example(node).device}"
+    mutated = find_input_mutations(module.graph)
+    for position, node in enumerate(module.graph.find_nodes(op="placeholder")):
+        if is_tensor(node) and not (position in static and tensor_is_aligned(example(node))):
+            if position in mutated:
+                return f"it writes to {node.name}, which a recording would copy"
+            if _overlaps(example(node)):
+                return f"{node.name} overlaps itself, and a recording would copy it"
+    return None
+
+
+def _overlaps(tensor: torch.Tensor) -> bool:
+    """Other than by being expanded, which torch's copy allows for."""
+    dims = [(hint(stride), hint(size)) for stride, size in zip(tensor.stride(), tensor.shape, strict=True)]
+    steps = sorted((stride, size) for stride, size in dims if stride and size > 1)
+    return any(outer < stride * size for (stride, size), (outer, _) in itertools.pairwise(steps))
+
+
+def _unrecorded_backward(run: Boxed, device: torch.device, arguments: list[Any]) -> Any:
+    """torch reuses a forward pass's memory only once it has seen the backward pass start."""
+    if manager := cudagraph_trees.get_manager(device.index, create_if_none_exists=False):
+        manager.set_to_running_backward()
+    return run(arguments)
+
+
+def _static_inputs(module: GraphModule, is_backward: bool) -> list[int]:
+    """Those that keep their address, and so need no copy: parameters, buffers, and what a recording saved."""
+    if is_backward:
+        return list(range(count_tangents(module)))
+    metadata = torch._guards.TracingContext.get().fw_metadata
+    return list(metadata.static_input_indices) if metadata else []

@@ -1,0 +1,128 @@
+"""Makes a kernel of each step that is ours."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+from collections.abc import Collection, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.fx import Node
+
+from tilewright.compiler.diagnostics import Error, Source
+from tilewright.compiler.ir.types import I8, TensorType
+from tilewright.compiler.schedule.target import Target
+from tilewright.runtime.backend.graphs import Region
+from tilewright.runtime.backend.lowering.function import Translation, is_host_scalar, plain_name
+from tilewright.runtime.backend.lowering.table import Kind, kind_of
+from tilewright.runtime.backend.nodes import Size, example, hint, is_size, memory_order, op_name
+from tilewright.runtime.backend.partition import Partition, Step
+from tilewright.runtime.backend.placement import Placement
+from tilewright.runtime.compilation import Compilation
+from tilewright.runtime.kernel import Kernel
+
+_REMEMBERED_KERNELS = 1024
+_OPS_IN_A_NAME = 3
+_MOST_THREADS = 8  # the part of a compilation that is Python leaves nothing for more to gain
+
+
+@dataclass(frozen=True)
+class Settings:
+    target: Target | None = None
+    tune: bool = False
+
+
+@dataclass(frozen=True)
+class Call:
+    """The kernel takes `inputs`, then `sizes`, and then an empty tensor if nothing else names its device."""
+
+    region: Region
+    inputs: Sequence[Node]
+    sizes: Sequence[Size]
+    needs_device: bool
+    results: Sequence[Node]
+
+
+def calls_of(partition: Partition, placement: Placement, settings: Settings) -> dict[Step, Call]:
+    """For the steps of ours that compute something which another step needs."""
+    work = {step: partition.with_inlined(step) for step in partition.steps if step.is_ours}
+    read = [_inputs(work.get(step, step.nodes)) for step in partition.steps]
+    stored = {partition.stored(node) for inputs in read for node in inputs}
+    results = {step: stored.intersection(step.nodes) for step in work}
+    return {
+        step: _call(nodes, [node for node in nodes if node in results[step]], placement, settings)
+        for step, nodes in work.items()
+        if results[step]
+    }
+
+
+def _inputs(nodes: Sequence[Node]) -> list[Node]:
+    members, read = set(nodes), (source for node in nodes for source in node.all_input_nodes)
+    return list(dict.fromkeys(source for source in read if source not in members and not is_size(source)))
+
+
+def _call(nodes: Sequence[Node], results: Sequence[Node], placement: Placement, settings: Settings) -> Call:
+    inputs = _inputs(nodes)
+    translation = Translation(inputs, placement.symbols, placement.device)
+    for node in nodes:
+        translation.add(node)
+    returned = [translation.laid_out(node, memory_order(example(node)) or []) for node in results]
+    sizes = translation.emitter.size_arguments
+    needs_device = all(is_host_scalar(node, placement.device) for node in inputs)
+    if needs_device:
+        translation.emitter.builder.block.add_arg(TensorType((0,), I8))
+    text = str(translation.finish(_name(nodes), returned))
+    with unset_fake_temporarily():
+        examples = [*(_meta(node, placement.device) for node in inputs), *map(placement.symbols.hint, sizes)]
+        examples += [torch.empty(0, dtype=torch.int8, device="meta")] * needs_device
+    ops = tuple(op_name(node) for node in nodes if kind_of(node) is not Kind.VIEW)
+    region = Region(ops, text, _kernel(text, settings), tuple(examples))
+    return Call(region, inputs, sizes, needs_device, results)
+
+
+def compile_together(regions: Iterable[Region], device: torch.device) -> None:
+    """At their first calls they would compile one by one. Most of Triton's work lets other threads run."""
+
+    def compile(region: Region) -> None:
+        # If the traced layouts cannot be compiled for, the call says so, or finds that its own can.
+        with torch.cuda.device(device if device.type == "cuda" else -1), contextlib.suppress(Error):
+            region.kernel.plan(*region.arguments)
+
+    distinct = {(region.kernel, _layouts(region.arguments)): region for region in regions}
+    with ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1)) as pool:
+        list(pool.map(compile, sorted(distinct.values(), key=lambda region: -len(region.ops))))
+
+
+def _layouts(arguments: Collection[Any]) -> tuple[Any, ...]:
+    return tuple((a.shape, a.stride()) if isinstance(a, torch.Tensor) else a for a in arguments)
+
+
+@functools.lru_cache(_REMEMBERED_KERNELS)
+def _kernel(text: str, settings: Settings) -> Kernel:
+    """Equal regions, as in the layers of a model, share one."""
+    return Kernel(Compilation(Source("<torch.compile>", text)), settings.target, settings.tune)
+
+
+def _name(nodes: Sequence[Node]) -> str:
+    """From the user's ops that do the most, as a profile will show it."""
+    work = [node for node in nodes if kind_of(node) is not Kind.VIEW]
+    work.sort(key=lambda node: kind_of(node) not in (Kind.PRODUCT, Kind.REDUCTION))
+    origins = (node.meta.get("original_aten") for node in work)
+    names = (
+        o.__name__.split(".")[0].strip("_") if o else plain_name(n)
+        for o, n in zip(origins, work, strict=True)
+    )
+    return "_".join(["fused", *list(dict.fromkeys(names))[:_OPS_IN_A_NAME]])
+
+
+def _meta(node: Node, device: torch.device) -> Any:
+    value = example(node)
+    if not is_host_scalar(node, device):
+        layout = [hint(n) for n in value.shape], [hint(n) for n in value.stride()]
+        return torch.empty_strided(*layout, dtype=value.dtype, device="meta")
+    return 1  # kernels are not specialised on these, and this suits every type
