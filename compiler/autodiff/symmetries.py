@@ -15,6 +15,7 @@ from dataclasses import dataclass, replace
 from tilewright.compiler.analysis.reductions import single_combiner
 from tilewright.compiler.ir.core import Block, Op, Value
 from tilewright.compiler.ir.ops import Function, Structured, constant_of, counted_loops
+from tilewright.compiler.online.fills import fill_of
 
 _MAXIMA, _MINIMA = ("arith.maximumf", "arith.maxnumf"), ("arith.minimumf", "arith.minnumf")
 _EXTREMA = (*_MAXIMA, *_MINIMA)
@@ -143,7 +144,7 @@ def _through(op: Op, responses: Mapping[Value, Response]) -> list[Response | Non
             raise _Irregular
         elif combiner and inner is op.yielded[0].op:
             term, start = known.get(combiner.term), known.get(op.accumulators[0])
-            if start != term and (start or _fill_of(op.inits[0]) != _NEUTRAL.get(combiner.name, math.nan)):
+            if start != term and (start or fill_of(op.inits[0]) != _NEUTRAL.get(combiner.name, math.nan)):
                 raise _Irregular
             if term:  # a sum scales with its terms, and a max shifts with them
                 if combiner.name not in (("arith.addf",) if term.scales else _EXTREMA):
@@ -157,11 +158,6 @@ def _through(op: Op, responses: Mapping[Value, Response]) -> list[Response | Non
         _moved(known[value], {loop: d for d, loop in enumerate(map.positions)}) if value in known else None
         for value, map in zip(op.yielded, op.result_maps, strict=True)
     ]
-
-
-def _fill_of(tensor: Value) -> float | None:
-    fill = tensor.defined_by("linalg.fill")
-    return constant_of(fill.operands[0]) if fill else None
 
 
 def _moved(response: Response, images: Mapping[int | None, int | None]) -> Response:

@@ -5,6 +5,7 @@ Exporters widen the operands of attention to f32 and scale them there.
 
 from __future__ import annotations
 
+import math
 from contextlib import suppress
 
 from tilewright.compiler.analysis.contractions import contraction_of
@@ -13,8 +14,10 @@ from tilewright.compiler.analysis.terms import ELEMENT, Term, Terms, TooComplex,
 from tilewright.compiler.ir.affine import dim
 from tilewright.compiler.ir.builder import Builder
 from tilewright.compiler.ir.core import Block, Value
-from tilewright.compiler.ir.ops import Structured, constant_of
+from tilewright.compiler.ir.literals import round_to
+from tilewright.compiler.ir.ops import Structured
 from tilewright.compiler.ir.types import BF16, F16, F32, ScalarType
+from tilewright.compiler.online.fills import fill_of
 
 _SCALINGS = ("arith.extf", "arith.mulf", "arith.divf", "linalg.yield")
 _REACH = 64
@@ -41,20 +44,29 @@ def _narrow(op: Structured, *factors: Value) -> bool:
         lambda producer: len(producer.inputs) == 1 and all(i.name in _SCALINGS for i in producer.body)
     )
     (left, first), (right, second) = (_unscaled(terms.within(op, factor)) for factor in factors)
-    type, fill = narrow_type(left), op.inits[0].defined_by("linalg.fill")
+    type = narrow_type(left)
     if type is None or type is not narrow_type(right) or not returns_to(op.result, type):
         return False
     product = terms.apply("arith.mulf", left, right)
     sized = {index.dim for leaf in product.walk() if leaf.kind == ELEMENT for index in leaf.indices}
-    if fill is None or constant_of(fill.operands[0]) != 0 or not sized >= set(range(op.num_loops)):
+    if fill_of(op.inits[0]) != 0 or not sized >= set(range(op.num_loops)):
         return False
     builder, kept = Builder.before(op), [loop for loop in op.result_maps[0].positions if loop is not None]
     unscaled = build_generic(builder, product, range(op.num_loops), op.inits[0], kept, "arith.addf").result
     scaled = terms.leaf(unscaled, list(map(dim, kept)))
-    for name, scalar in first + second:
+    for name, scalar in _merged(first + second, terms):
         scaled = terms.apply(name, scaled, scalar)
     op.replace([build_generic(builder, scaled, sorted(kept), builder.empty_like(unscaled), kept).result])
     return True
+
+
+def _merged(scalings: Scalings, terms: Terms) -> Scalings:
+    """Exporters scale both operands, by the same root. One multiplication of the result will do."""
+    constants = [scalar.constant for name, scalar in scalings if name == "arith.mulf"]
+    if len(scalings) != 2 or len(constants) != 2 or constants[0] is None or constants[1] is None:
+        return scalings
+    product = round_to(constants[0] * constants[1], F32)
+    return [("arith.mulf", terms.constant(product, F32))] if 0 < abs(product) < math.inf else scalings
 
 
 def _unscaled(term: Term) -> tuple[Term, Scalings]:

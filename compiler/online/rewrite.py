@@ -19,9 +19,10 @@ from tilewright.compiler.ir.affine import Expr, dim, product
 from tilewright.compiler.ir.attributes import Scalar
 from tilewright.compiler.ir.builder import Builder
 from tilewright.compiler.ir.core import Block, Op, Value
-from tilewright.compiler.ir.ops import Structured, constant_of
+from tilewright.compiler.ir.ops import Structured
 from tilewright.compiler.ir.types import F16, ScalarType
 from tilewright.compiler.online.factoring import Factoring, Product, Unfactorable
+from tilewright.compiler.online.fills import fill_of
 from tilewright.compiler.online.narrowing import narrow_type, returns_to
 from tilewright.compiler.online.repairs import Repair
 
@@ -289,8 +290,7 @@ def _init_of(reduction: Term) -> Value | None:
 
 def _start_of(reduction: Term) -> Scalar | None:
     """Its init, if that is one constant."""
-    fill = init.defined_by("linalg.fill") if (init := _init_of(reduction)) else None
-    return constant_of(fill.operands[0]) if fill else None
+    return fill_of(init) if (init := _init_of(reduction)) else None
 
 
 def _unwidened(term: Term) -> Term:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._decomp import core_aten_decompositions, get_decompositions
+from torch._inductor import inductor_prims
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 aten = torch.ops.aten
@@ -101,6 +102,7 @@ _OURS: Table = {
     aten.split_with_sizes.default: _split,
     # These would stay in torch.
     aten.as_strided.default: _as_view,
+    inductor_prims.fma: lambda a, b, c: a * b + c,  # what Dynamo makes of an optimiser's `addcmul_`
     aten.nll_loss_backward.default: _nll_loss_backward,
 }
 

@@ -10,6 +10,7 @@ from torch.fx import Graph, Node
 
 from tilewright.runtime.backend.lowering.elements import NotLowered
 from tilewright.runtime.backend.lowering.function import Translation, is_host_scalar
+from tilewright.runtime.backend.lowering.movement import PARALLEL_SCATTER
 from tilewright.runtime.backend.lowering.table import Kind, kind_of
 from tilewright.runtime.backend.matmuls import find_attention, has_epilogue
 from tilewright.runtime.backend.nodes import (
@@ -28,7 +29,7 @@ _BARE_PRODUCT = "a matmul with nothing worth fusing: the vendor's library is fas
 _LIBRARY_OPS = {
     ("convolution",): "a convolution: the vendor's library is faster",
     ("scaled_dot_product", "_attention_"): "standard attention: the vendor's kernel is faster",
-    ("scatter", "index_put", "index_add", "embedding_dense_backward"): "a scatter: torch's runs in parallel",
+    ("scatter", "index_put", "index_add", "embedding_dense_backward"): PARALLEL_SCATTER,
     ("cumsum", "cumprod", "sort", "topk"): "a scan or a sort: torch's runs in parallel",
     ("aten.empty", "aten.new_empty"): "an allocation",
 }

@@ -198,6 +198,8 @@ def test_sizes_that_depend_on_data_stay_in_torch(randn):
 def test_an_index_out_of_range_is_an_error():
     with pytest.raises(tw.ExecutionError):
         compiled(lambda table, rows: F.embedding(rows, table) + 1)(torch.ones(3, 4), torch.tensor([1, 3]))
+    with pytest.raises(tw.ExecutionError, match="out of range"):
+        compiled(lambda x, at: x.scatter(1, at, 1))(torch.ones(2, 4), torch.tensor([[1], [4]]))
 
 
 def test_the_gradient_of_a_max_finds_the_element_that_won(randn):
@@ -262,3 +264,61 @@ def test_the_target_is_an_option(randn):
 def test_an_unknown_setting_is_refused(settings):
     with pytest.raises(Exception, match="this backend has no"):
         compiled(torch.sin, **settings)(torch.ones(2))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64], ids=str)
+def test_argmax_orders_extremes_as_torch_does_in_one_pass(device, dtype):
+    top, inf, nan = torch.finfo(dtype).max, math.inf, math.nan
+    rows = [[top, inf, inf, 0], [inf, -inf, nan, nan], [-0.0, 0, -0.0, 0], [0, -0.0, 0, 0], [-inf] * 4]
+    x = torch.tensor([*rows, [-2, -1, -top, -inf], [1, -nan, 2, 3]], dtype=dtype, device=device)
+    check(lambda x: (x.argmax(1), x.argmin(1)), x)
+    kernel = tw.compile(
+        tw.export(lambda x: x.argmax(1), x := torch.empty(2048, 50257, dtype=dtype, device="meta"))
+    )
+    (launch,) = kernel.explain(x).launches
+    assert launch.source.count("    for ") == 1
+
+
+def test_scores_are_not_rounded_on_their_way_to_a_softmax(randn):
+    def weights(x, bias):
+        return (x * 0.3 + bias).t().masked_fill(bias.t() > 1, -9).softmax(1, torch.float32)
+
+    x, bias = (randn(9, 40, dtype=torch.bfloat16) * 8 for _ in range(2))
+    torch.testing.assert_close(compiled(weights)(x, bias), weights(x.float(), bias.float()))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_scatter_of_one_element_for_each_row_is_ours(randn, device, dynamic):
+    def function(x, at, rows):
+        return x.scatter(1, at, 2), x.scatter(-2, at, rows), x.scatter_add(1, at, rows)
+
+    at = torch.randint(7, (3, 1, 4), device=device)
+    assert not check(function, randn(3, 7, 4), at, randn(3, 1, 4), dynamic=dynamic).kept
+    assert kept(check(lambda x, at: x.scatter(1, at, 2), randn(5, 7, 4), at)).keys() == {"scatter"}
+
+
+def test_the_gradient_of_picked_log_probabilities_is_one_kernel(randn, device):
+    def picked(x, at):
+        return x.log_softmax(1).gather(1, at).sum() + x.max(1).values.sum()
+
+    x, at = randn(6, 50, requires_grad=True), torch.randint(50, (6, 1), device=device)
+    with tw.record_graphs() as graphs:
+        torch.testing.assert_close(*(torch.autograd.grad(f(x, at), x) for f in (compiled(picked), picked)))
+    assert not graphs[1].kept
+    assert [len(region.explain().launches) for region in graphs[1].regions] == [1]
+
+
+def test_shifts_go_past_the_width_as_in_torch(device):
+    x, by = (
+        torch.tensor([[-5], [7]], device=device).int(),
+        torch.tensor([0, 3, 31, 32, 99], device=device).int(),
+    )
+    assert not check(lambda x, by: (x << by, x >> by, x >> 1), x, by).kept
+
+
+def test_an_optimisers_step_is_fused(randn):
+    def step(weight, gradient, square):
+        square.mul_(0.9).addcmul_(gradient, gradient, value=0.1)
+        return weight.addcdiv_(gradient, square.sqrt() + 1e-8, value=-0.1) + 1
+
+    assert kept(check(step, randn(9), randn(9), randn(9).abs())).keys() == {"copy_"}

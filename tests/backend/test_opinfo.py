@@ -26,7 +26,8 @@ LOWERED = """
     full_like fill scalar_tensor arange sum prod amax amin max.reduction_no_dim min.reduction_no_dim
     max.reduction_with_dim min.reduction_with_dim any mean argmax argmin mm bmm addmm view reshape squeeze
     unsqueeze permute expand slice select repeat slice_scatter select_scatter cat constant_pad_nd
-    nn.functional.embedding gather index_select __getitem__ flip true_divide
+    nn.functional.embedding gather index_select __getitem__ flip true_divide bitwise_left_shift
+    bitwise_right_shift
 """
 DECOMPOSED = """
     softmax log_softmax logsumexp var var_mean std all nn.functional.layer_norm nn.functional.rms_norm
@@ -114,7 +115,12 @@ def test_the_list_of_ops_covers_the_table():
         "iota": "arange",
         "alias": "view",
     }
+    reached_through |= {"__lshift__": "bitwise_left_shift", "__rshift__": "bitwise_right_shift"}
     reached_through |= {"detach": "view", "copy": "clone", "lift_fresh_copy": "clone"}
     listed = {name.removeprefix("nn.functional.").split(".")[0].strip("_") for name in LOWERED.split()}
     names = {str(op).split(".")[1].removeprefix("_unsafe_") for op in TABLE}
-    assert {reached_through.get(name, name) for name in names} - listed == {"index"}  # as __getitem__
+    assert {reached_through.get(name, name) for name in names} - listed == {
+        "index",  # as __getitem__
+        "scatter",  # OpInfo has no sample with one index for each row
+        "scatter_add",
+    }

@@ -18,8 +18,11 @@ from tilewright.runtime.backend.lowering import pointwise
 from tilewright.runtime.backend.lowering.elements import NotLowered
 from tilewright.runtime.backend.lowering.emitter import Emitter, Spec, Tensor
 from tilewright.runtime.backend.lowering.movement import permute
-from tilewright.runtime.backend.lowering.table import Kind, row_of
+from tilewright.runtime.backend.lowering.table import Kind, kind_of, row_of
 from tilewright.runtime.backend.nodes import Symbols, example, is_size, is_tensor, packet, size_of
+
+aten = torch.ops.aten
+_PLAIN_ARITHMETIC = (aten.add, aten.sub, aten.mul, aten.div, aten.where, aten.clone)
 
 
 def is_host_scalar(node: Node, device: torch.device) -> bool:
@@ -52,11 +55,16 @@ class Translation:
             result = self.emitter.empty(out)
         else:
             args: Any = map_arg((node.args, node.kwargs), self._argument)
+            stays_wide = _is_only_widened(node)
             # Narrow arithmetic may be held in f32, but a conversion rounds, as a comparison needs.
             is_compared = any(packet(user) in pointwise.COMPARISONS for user in node.users)
-            widens = is_compared and computes and kind is Kind.POINTWISE
-            held = Spec(out.shape, out.element.widened) if widens else out
-            result = self.emitter.convert(rule(self.emitter, held, *args[0], **args[1]), out.element)
+            if kind is Kind.VIEW:
+                held = tensors[0].element
+            else:
+                widens = stays_wide or (is_compared and computes and kind is Kind.POINTWISE)
+                held = out.element.widened if widens else out.element
+            result = rule(self.emitter, Spec(out.shape, held), *args[0], **args[1])
+            result = result if stays_wide else self.emitter.convert(result, out.element)
         result.value.name = result.value.name or (plain_name(node) if result.value.op else None)
         self.tensors[node] = result
 
@@ -68,7 +76,7 @@ class Translation:
 
     def laid_out(self, node: Node, order: Sequence[int]) -> Tensor:
         """With its dimensions in `order`, because a kernel's results are contiguous."""
-        tensor = self.tensors[node]
+        tensor = self.emitter.convert(self.tensors[node], Spec.of(example(node)).element)
         return permute(
             self.emitter, Spec(tuple(tensor.shape[d] for d in order), tensor.element), tensor, order
         )
@@ -85,6 +93,19 @@ class Translation:
         members = Builder(Block())
         members.create("func.func", attrs=attrs, regions=[body])
         return Module(Builder(Block()).create("builtin.module", regions=[members.block]).detach())
+
+
+def _is_only_widened(node: Node) -> bool:
+    """Whether a 16-bit result is only on its way back to f32, as a softmax's input is."""
+    while is_tensor(node) and example(node).dtype in (torch.float16, torch.bfloat16):
+        readers = [user for user in node.users if not is_size(user)]
+        passes_on = kind_of(node) is Kind.VIEW or packet(node) in _PLAIN_ARITHMETIC
+        if not passes_on or node.kwargs.get("rounding_mode") or len(readers) != 1:
+            break
+        (node,) = readers
+        if packet(node) is aten._to_copy:
+            return example(node).dtype is torch.float32
+    return False
 
 
 def _parameter(node: Node, device: torch.device) -> Spec | ScalarType:

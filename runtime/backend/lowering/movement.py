@@ -13,11 +13,21 @@ from tilewright.compiler.ir.builder import Builder
 from tilewright.compiler.ir.core import Index
 from tilewright.compiler.ir.types import I1, INDEX
 from tilewright.runtime.backend.lowering.elements import Element, NotLowered, Number
-from tilewright.runtime.backend.lowering.emitter import Emitter, Read, Rule, Shape, Spec, Tensor, broadcast
+from tilewright.runtime.backend.lowering.emitter import (
+    Emitter,
+    Read,
+    Rule,
+    Shape,
+    Spec,
+    Tensor,
+    broadcast,
+    loop_index,
+)
 from tilewright.runtime.backend.nodes import Size
 
 aten = torch.ops.aten
 Window = tuple[list[Index], list[Index], list[Index]]  # offsets, sizes and strides
+PARALLEL_SCATTER = "a scatter: torch's runs in parallel"
 
 
 def reshape(emitter: Emitter, out: Spec, x: Tensor, *_: Any) -> Tensor:
@@ -171,6 +181,30 @@ def _index_select(emitter: Emitter, out: Spec, x: Tensor, dim: int, index: Tenso
     return _look_up(emitter, out, x, [read], _replacing(x.axis(dim)))
 
 
+def _scatter(combine: Callable[[Element, Element], Element]) -> Rule:
+    """Of one element for each row, as in the gradient of a max or of a pick. That is only a comparison."""
+
+    def rule(emitter: Emitter, out: Spec, x: Tensor, dim: int, index: Tensor, source: Any) -> Tensor:
+        is_number = isinstance(source, int | float)
+        shapes = {index.shape, index.shape if is_number else getattr(source, "shape", None)}
+        if not x.rank or shapes != {_with_unit_dim(x, dim).shape}:
+            raise NotLowered(PARALLEL_SCATTER)
+        axis = x.axis(dim)
+        length = emitter.builder.value(emitter.index(x.shape[axis]))
+
+        def body(builder: Builder, old: Element, at: Element, *new: Element) -> Element:
+            at = at.to(INDEX)
+            in_range = builder.compare("ult", at.value, length)
+            builder.create("cf.assert", [in_range], attrs={"msg": "a scatter's index is out of range"})
+            changed = combine(old, old.like(source) if is_number else new[0].to(old.type))
+            return loop_index(builder, axis).equals(at).where(changed, old)
+
+        tensors = (x, index) if is_number else (x, index, source)
+        return emitter.generate(out, [broadcast(tensor, out.shape) for tensor in tensors], body)
+
+    return rule
+
+
 def _index(emitter: Emitter, out: Spec, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
     """The indices' common shape stands where they do if they are adjacent, and else in front."""
     given = {d: index for d, index in enumerate(indices) if index is not None}
@@ -218,4 +252,6 @@ RULES: dict[Any, Rule] = {
     aten.index_select: _index_select,
     **dict.fromkeys((aten.index.Tensor, aten._unsafe_index.Tensor), _index),
     aten.flip: _flip,
+    **dict.fromkeys((aten.scatter.src, aten.scatter.value), _scatter(lambda old, new: new)),
+    aten.scatter_add.default: _scatter(Element.__add__),
 }

@@ -162,6 +162,21 @@ def _clamp(x: Element, low: Element | None = None, high: Element | None = None) 
     return x if high is None else x.minimum(high)
 
 
+def _shifts_all_out(amount: Element) -> Element:
+    """MLIR leaves such a shift undefined, and torch does not."""
+    return (amount < 0) | (amount >= amount.type.bits)
+
+
+def _shift_left(x: Element, amount: Element) -> Element:
+    bounded = amount & amount.type.bits - 1
+    return _shifts_all_out(amount).where(x.like(0), x.choose(None, "arith.shli", None, bounded))
+
+
+def _shift_right(x: Element, amount: Element) -> Element:
+    bounded = _shifts_all_out(amount).where(amount.like(amount.type.bits - 1), amount)
+    return x.choose(None, "arith.shrsi", None, bounded)
+
+
 def _round(x: Element, decimals: int | None = None) -> Element:
     if decimals is not None:
         raise NotLowered("it rounds to decimals")
@@ -205,6 +220,8 @@ _IN_RESULT_TYPE: dict[Any, Formula] = {
     aten.fmax: lambda x, y: x.choose("arith.maxnumf", "arith.maxsi", "arith.ori", y),
     aten.fmin: lambda x, y: x.choose("arith.minnumf", "arith.minsi", "arith.andi", y),
     aten.clamp: _clamp,
+    **dict.fromkeys((aten.bitwise_left_shift, aten.__lshift__), _shift_left),
+    **dict.fromkeys((aten.bitwise_right_shift, aten.__rshift__), _shift_right),
     **dict.fromkeys((aten.bitwise_and, aten.logical_and), Element.__and__),
     **dict.fromkeys((aten.bitwise_or, aten.logical_or), operator.or_),
     **dict.fromkeys((aten.bitwise_xor, aten.logical_xor), Element.__xor__),

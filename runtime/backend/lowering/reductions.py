@@ -11,7 +11,7 @@ import sympy
 import torch
 
 from tilewright.compiler.ir.builder import Builder
-from tilewright.compiler.ir.types import I1, I64, ScalarType
+from tilewright.compiler.ir.types import BF16, F16, F32, F64, I1, I32, I64, ScalarType
 from tilewright.runtime.backend.lowering import pointwise
 from tilewright.runtime.backend.lowering.elements import Element, NotLowered, Number
 from tilewright.runtime.backend.lowering.emitter import Emitter, Read, Rule, Spec, Tensor, loop_index
@@ -20,6 +20,7 @@ from tilewright.runtime.backend.lowering.movement import reshape
 aten = torch.ops.aten
 Dims = int | Sequence[int] | None
 Combine = Callable[[Element, Element], Element]
+_RANKS = {F16: F32, BF16: F32, F32: I32, F64: I64}
 
 
 def _highest(type: ScalarType) -> Number:
@@ -72,29 +73,32 @@ def _mean(emitter: Emitter, out: Spec, x: Tensor, dim: Dims = None, *_: Any, **_
     return reshape(emitter, out, emitter.convert(mean, out.element))
 
 
-def _position(beats: Combine, worst: Callable[[ScalarType], Number]) -> Rule:
+def _position(is_max: bool) -> Rule:
     """Of the first NaN if there is one, and else of the first best element."""
 
     def rule(emitter: Emitter, out: Spec, x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
         if dim is None or not x.rank:
             x, dim = reshape(emitter, Spec((sympy.Mul(*x.shape),), x.element), x), 0
-        axis, kept, reads, nowhere = x.axis(dim), _kept(x, dim), [(x, range(x.rank))], _highest(I64)
+        axis, kept, type = x.axis(dim), _kept(x, dim), _RANKS.get(x.element, x.element)
 
         def keep_best(builder: Builder, term: Element, best: Element, at: Element) -> list[Element]:
-            wins = beats(term, best)
-            return [wins.where(term, best), wins.where(loop_index(builder, axis).to(I64), at)]
+            rank = _rank(term if is_max else -term) if x.element.is_float else term if is_max else ~term
+            wins = rank > best
+            return [wins.where(rank, best), wins.where(loop_index(builder, axis).to(I64), at)]
 
-        def keep_first_nan(builder: Builder, term: Element, at: Element) -> list[Element]:
-            return [term.differs(term).where(loop_index(builder, axis).to(I64), nowhere).minimum(at)]
-
-        inits = [_start(emitter, x, kept, x.element, worst(x.element)), _start(emitter, x, kept, I64, 0)]
-        found = emitter.generic(reads, inits, keep_best)[1]
-        if x.element.is_float:
-            (nan,) = emitter.generic(reads, [_start(emitter, x, kept, I64, nowhere)], keep_first_nan)
-            found = emitter.map(found, [found, nan], lambda best, nan: nan.equals(nowhere).where(best, nan))
-        return reshape(emitter, out, found)
+        inits = [_start(emitter, x, kept, type, _lowest(type)), _start(emitter, x, kept, I64, 0)]
+        return reshape(emitter, out, emitter.generic([(x, range(x.rank))], inits, keep_best)[1])
 
     return rule
+
+
+def _rank(x: Element) -> Element:
+    """In the order of `x`, with NaN above infinity, so that one comparison finds either."""
+    type = _RANKS[x.type]
+    if type.is_float:  # a wider type has room for both
+        return x.to(type).minimum(torch.finfo(torch.float32).max).apply("arith.minnumf", math.inf)
+    size = abs(x).apply("arith.bitcast", type=type)
+    return x.differs(x).where(size.like(_highest(type)), (x < 0).where(-size, size))
 
 
 def _wide_product(emitter: Emitter, out: Spec, left: Tensor, right: Tensor) -> Tensor:
@@ -131,8 +135,8 @@ RULES: dict[Any, Rule] = {
     **dict.fromkeys((aten.amin, aten.min.default), _reduction(Element.minimum, _highest)),
     aten.any: _any,
     aten.mean: _mean,
-    aten.argmax: _position(Element.__gt__, _lowest),
-    aten.argmin: _position(Element.__lt__, _highest),
+    aten.argmax: _position(is_max=True),
+    aten.argmin: _position(is_max=False),
 }
 PRODUCTS: dict[Any, Rule] = {
     aten.mm.default: _product,
