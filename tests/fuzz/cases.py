@@ -30,7 +30,7 @@ _INF = float("inf")
 
 
 class NotApplicable(Exception):
-    """A random transform script cannot foresee every refusal, and upstream cannot run every program."""
+    """Upstream MLIR cannot run every program."""
 
 
 def _special(tensor, generator):

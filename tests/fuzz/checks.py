@@ -9,13 +9,14 @@ from typing import NamedTuple
 
 import torch
 
-from tests.fuzz.cases import HUGE, LONG_ROWS, NotApplicable, arguments_of, inexact_results, moved
+from tests.fuzz.cases import HUGE, LONG_ROWS, arguments_of, inexact_results, moved
 from tests.fuzz.upstream import upstream_results
 from tests.support.memory import OverBudget, watch_memory
 from tilewright.compiler.assumptions import Assumptions
-from tilewright.compiler.diagnostics import CompileError
 from tilewright.compiler.ir.verifier import verify
+from tilewright.compiler.passes.registry import PASSES
 from tilewright.compiler.schedule.target import target_named
+from tilewright.compiler.syntax.parser import parse
 from tilewright.runtime.compare import compare_results
 from tilewright.runtime.compilation import Compilation
 from tilewright.runtime.launch import Constants, LoadedProgram
@@ -41,13 +42,15 @@ VARIANTS = {
 }
 
 
+_OPT_PASSES = [name for name in PASSES if name != "differentiate"]  # those that keep the results
+
 BUDGET = 1500
 """The loads and stores that one run may make in the interpreter: about a second's worth."""
 
 
 class Check(NamedTuple):
     name: str  # of a method of `Case`
-    variant: str = ""
+    variant: str = ""  # its argument
 
     def __str__(self) -> str:
         return f"{self.name} {self.variant}".strip()
@@ -58,12 +61,7 @@ UPSTREAM = Check("upstream")
 
 class Case:
     def __init__(self, text: str, device: torch.device = CPU, budget: float = math.inf):
-        try:
-            self.compilation = Compilation(text)
-        except CompileError as error:
-            if error.at and "transform." in text.splitlines()[error.at.line - 1]:
-                raise NotApplicable(error.message) from None
-            raise
+        self.compilation = Compilation(text)
         self._text, self._device, self._budget, self._inexact = text, device, budget, inexact_results(text)
         self.schedules = 0  # under which the kernels have run
         # Where it can, the reference stays on the CPU, so that a GPU's failure has the same input there.
@@ -113,20 +111,27 @@ class Case:
 
     def passes(self, variant: str) -> None:
         """Verify and evaluate the function after each pass."""
+        self._check_after("transform-interpreter", self.compilation.function)
+        self.compilation.lower(*self._setting(variant), self._check_after)
 
-        def check(name, function):
-            try:
-                verify(function)
-                self._compare(evaluate(function, self.args, self._home))
-            except Exception as error:
-                raise AssertionError(f"after {name}: {error}") from error
-
-        check("transform-interpreter", self.compilation.function)
-        self.compilation.lower(*self._setting(variant), check)
+    def opt(self, names: str) -> None:
+        """Apply these passes of `tilewright opt`, and read back what it would print after each."""
+        module = self.compilation.module.clone()
+        for name in names.split():
+            PASSES[name](module.entry(None))
+            module = parse(str(module))
+            self._check_after(name, module.entry(None))
 
     def upstream(self, _: str) -> None:
         """Compare the reference with upstream MLIR."""
         self._compare(upstream_results(self._text, self.compilation.original, self.args, self._expected))
+
+    def _check_after(self, name: str, function) -> None:
+        try:
+            verify(function)
+            self._compare(evaluate(function, self.args, self._home))
+        except Exception as error:
+            raise AssertionError(f"after {name}: {error}") from error
 
     def _load(self, variant: str) -> LoadedProgram:
         return LoadedProgram(self.compilation.program(*self._setting(variant)), Constants())
@@ -148,7 +153,8 @@ class Case:
 
 def every_check(text: str, device: torch.device = CPU) -> list[Check]:
     names = ["run"] if device != CPU else ["compile"] if HUGE in text else ["passes", "run", "compile"]
-    return [Check(name, variant) for name in names for variant in _variants(text, device)]
+    checks = [Check(name, variant) for name in names for variant in _variants(text, device)]
+    return checks + [Check("opt", name) for name in _OPT_PASSES if "passes" in names]
 
 
 def sampled_checks(
@@ -162,6 +168,8 @@ def sampled_checks(
     checks = [Check("run", variant) for variant in turn[:schedules]]
     if device == CPU and seed % 4 == 0:
         checks.insert(0, Check("passes", turn[0]))
+    if device == CPU and seed % 4 == 1:
+        checks.insert(0, Check("opt", " ".join(random.Random(seed).sample(_OPT_PASSES, 3))))
     if device == CPU and seed % compile_every == 0:
         checks.append(Check("compile", turn[-1]))
     return checks

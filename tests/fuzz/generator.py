@@ -6,7 +6,7 @@ from functools import partial
 
 from hypothesis import strategies as st
 
-from tests.fuzz import control, movement, named, rows, structured
+from tests.fuzz import control, indexed, movement, named, rows, structured
 from tests.fuzz.cases import HUGE, LONG_ROWS
 from tests.fuzz.choices import Choices
 from tests.fuzz.scripts import script_for
@@ -32,7 +32,8 @@ _MOVEMENT = {
 _CONTROL = {control.forall: 3, control.loop: 2, control.tile_loop: 1.5, control.branch: 1}
 _ROWS = {rows.row_pattern: 3, rows.attention: 1}
 
-_NAMED = dict.fromkeys([named.broadcast, named.generate, named.pack, named.pooling, named.gather], 0.25)
+_NAMED = dict.fromkeys([named.broadcast, named.generate, named.pack, named.pooling], 0.25)
+_INDEXED = dict.fromkeys([indexed.gather, indexed.scatter, indexed.update_rows, indexed.look_up], 0.25)
 _MAX_NESTING = 3
 _SMALL = Scale(3000)
 _LONG = Scale(100_000, (1, 1, 1, 8, 33), (8, 16, 515, 1027), LONG_ROWS)
@@ -59,7 +60,7 @@ FAMILIES = {
     "views": Family(movement=3),
     "control": Family(movement=1, control=1.5, steps=3),
     "foralls": Family(movement=1, control=2.5, steps=1, in_forall=True),
-    "scripts": Family(control=0.1, rows=0.2, scripted=1),
+    "scripts": Family(movement=0.7, control=0.1, rows=0.2, scripted=1),
     "rows": Family(structured=0.1, movement=0.15, rows=8, steps=2, scripted=0.1),
     "long": Family(control=0.2, rows=1, steps=3, scale=_LONG),
     "huge": Family(control=0.2, rows=1.5, steps=3, scripted=0.2, scale=_HUGE, share=0.3),
@@ -70,13 +71,15 @@ def _step(family: Family, w: Writer) -> None:
     nested = {partial(step, step=partial(_step, family)): weight for step, weight in _CONTROL.items()}
     shares = [
         (_STRUCTURED, family.structured),
-        (_MOVEMENT | _NAMED, family.movement),
+        (_MOVEMENT | _NAMED | _INDEXED, family.movement),
         (nested, family.control * 0.5**w.depth * (w.depth < _MAX_NESTING)),
         (_ROWS, family.rows * (w.depth == 0)),
     ]
     weights = {step: weight * share for table, share in shares if share for step, weight in table.items()}
     results = (next(iter(nested)) if family.in_forall and not w.depth else w.choose.weighted(weights))(w)
     w.values += results
+    if w.choose.chance(0.15):
+        w.assert_equal_sizes()
 
 
 @st.composite

@@ -92,6 +92,8 @@ def window_in(w: Writer, whole: Value):
             indices = [scalar for scalar in w.scalars() if scalar.element == "index"]
             if indices and w.choose.chance(0.6):
                 offset = position(w, w.choose.recent(indices), extent.count - max(0, size.count - 1) * stride)
+            elif size.count and offset.isdigit() and w.choose.chance(0.1):
+                offset, stride = int(offset) + (size.count - 1) * stride, -stride
             stride = _entry(w, stride)
         offsets.append(offset)
         sizes.append(size)

@@ -3,9 +3,9 @@
 import math
 from dataclasses import replace
 
-from tests.fuzz.scalars import Expressions, limit_of, position
+from tests.fuzz.scalars import Expressions, limit_of
 from tests.fuzz.structured import elementwise
-from tests.fuzz.writer import FLOATS, Size, Value, Writer, listed, points, typed, types
+from tests.fuzz.writer import FLOATS, Size, Value, Writer, listed, points, typed
 
 
 def on_tensors(w: Writer) -> list[Value]:
@@ -85,15 +85,3 @@ def pooling(w: Writer) -> list[Value]:
     attributes = f"strides = dense<{stride}> : tensor<1xi64>, dilations = dense<1> : tensor<1xi64>"
     text = f"linalg.pooling_nwc_max {{{attributes}}} ins({typed([image, window])}) outs({init} : $) -> $"
     return [w.op(text, image.element, init.shape, max(image.bound, init.bound))]
-
-
-def gather(w: Writer) -> list[Value]:
-    source = w.tensor(lambda tensor: 0 < len(tensor.shape) < 4, rank=2)
-    dim, count = w.choose.between(0, len(source.shape) - 1), w.choose.between(1, 4)
-    if not source.shape[dim].least:
-        return elementwise(w)
-    rows = [position(w, Expressions(w).any("index", 1), source.shape[dim].count) for _ in range(count)]
-    indices = w.op(f"tensor.from_elements {listed(rows)} : $", "index", [Size(count), Size(1)])
-    shape = [Size(count), *source.shape[:dim], Size(1), *source.shape[dim + 1 :]]
-    text = f"tensor.gather {source}[{indices}] gather_dims([{dim}]) : ({types([source, indices])}) -> $"
-    return [w.op(text, source.element, shape, source.bound)]

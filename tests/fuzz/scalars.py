@@ -3,7 +3,7 @@
 import operator
 from dataclasses import replace
 
-from tests.fuzz.writer import BITS, FLOATS, Value, Writer, listed, typed, types
+from tests.fuzz.writer import BITS, FLOATS, Size, Value, Writer, listed, typed, types
 
 TAME = 7  # the bound of a value that has been cut down
 
@@ -193,19 +193,34 @@ class Expressions:
         tensor = self.w.tensor(has_elements)
         return tensor if has_elements(tensor) else self.w.argument([self.w.size(3)], tensor.element)
 
-    def _read(self, tensor: Value, indices) -> Value:
-        text = f"tensor.extract {tensor}[{listed(indices)}] : {tensor.type}"
-        return self.w.op(text, tensor.element, bound=tensor.bound)
+    def _affine_index(self, loop: int, size: Size) -> Value:
+        """Within `size`, by a loop that is no longer, in one of the forms that exporters write."""
+        w, room = self.w, size.count - self.loops[loop].count
+        index = w.loop_index(loop, size)
+        match self.choose.weighted({"plain": 5, "shifted": 1, "flipped": 1, "halved": 1, "broadcast": 1}):
+            case "shifted":
+                return apply(w, "addi", index, Value(w.index(self.choose.between(0, room)), "index"))
+            case "flipped":
+                return apply(w, "subi", apply(w, "subi", Value(w.index(size), "index"), w.constant(1)), index)
+            case "halved":
+                return apply(w, self.choose.pick(["floordivsi", "remsi"]), index, w.constant(2))
+            case "broadcast":
+                is_one = compare(w, "eq", Value(w.index(size), "index"), w.constant(1))
+                return select(w, is_one, w.constant(0), index)
+        return index
 
     def _extract(self, _, depth):
         tensor, indices = self._readable(), []
         for size in tensor.shape:
             fitting = [loop for loop, extent in enumerate(self.loops) if extent.count <= size.count]
             if fitting and self.choose.chance(0.6):
-                indices.append(self.w.loop_index(self.choose.pick(fitting), size))
+                indices.append(self._affine_index(self.choose.pick(fitting), size))
             else:
                 indices.append(position(self.w, self.any("index", depth), size.count))
-        return self._read(tensor, indices)
+        if indices and self.choose.chance(0.08):  # a body may make tensors too
+            tensor = self.w.slice(tensor, indices, [Size(1)] * len(indices))
+            indices = [self.w.constant(0)] * len(indices)
+        return self.w.extract(tensor, indices)
 
     def _branch(self, element, depth):
         """Often a read that only its condition keeps in range."""
@@ -217,7 +232,7 @@ class Expressions:
         else:
             tensor, holds = None, self.any("i1", depth)
         with w.region(f"{result} = scf.if {holds} -> {element} {{", None):
-            read = self._read(tensor, [index] * len(tensor.shape)) if tensor else self.any(element, depth)
+            read = w.extract(tensor, [index] * len(tensor.shape)) if tensor else self.any(element, depth)
             then = cast(w, read, element)
             w.line(f"scf.yield {typed([then])}")
         with w.region("} else {"):

@@ -2,7 +2,7 @@ import re
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, given, reject, settings
+from hypothesis import HealthCheck, given, settings
 
 from tests.fuzz.cases import NotApplicable
 from tests.fuzz.checks import BUDGET, UPSTREAM, Case, every_check, sampled_checks
@@ -19,19 +19,13 @@ REGRESSIONS = sorted(Path(__file__).with_name("regressions").glob("*.mlir"))
 def test_random_program(family, seed):
     """To see and shrink a failure: `python -m tests.fuzz --family FAMILY --seed SEED --count 1`."""
     text = program_of(seed, family)
-    try:
-        Case(text, budget=BUDGET).perform(sampled_checks(text, seed))
-    except NotApplicable as refusal:
-        pytest.skip(str(refusal))
+    Case(text, budget=BUDGET).perform(sampled_checks(text, seed))
 
 
 @settings(max_examples=60, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 @given(programs())
 def test_programs_that_hypothesis_searches_for(text):
-    try:
-        Case(text, budget=BUDGET).perform(sampled_checks(text, len(text), compile_every=50))
-    except NotApplicable:
-        reject()
+    Case(text, budget=BUDGET).perform(sampled_checks(text, len(text), compile_every=50))
 
 
 @needs_upstream

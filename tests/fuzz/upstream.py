@@ -8,7 +8,7 @@ from tests.fuzz.cases import HUGE, NotApplicable
 from tests.fuzz.writer import listed, literal
 from tests.support.oracle import UpstreamError, run_upstream
 
-_NOT_LOWERED = re.compile(rf"{HUGE}|tm_tensor.scan|tensor.gather")
+_NOT_LOWERED = re.compile(rf"{HUGE}|tm_tensor|tensor.gather|tensor.scatter")
 # It crashes on some dynamic reshapes, and takes any slice of a dimension of size 0 to be out of bounds.
 _ITS_OWN_FAULTS = re.compile(r"PLEASE submit a bug report|out-of-bounds: \d+ >= 0")
 

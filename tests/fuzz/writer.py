@@ -205,6 +205,13 @@ class Writer:
             return self.scalar_argument("index", size.count).name
         return self.constant(size.count).name
 
+    def assert_equal_sizes(self) -> None:
+        """As exporters do. The compiler then takes the two for one."""
+        if sizes := [size for tensor in self.tensors(exact=False) for size in tensor.shape if size.dynamic]:
+            size = self.choose.recent(sizes)
+            equal = self.op(f"arith.cmpi eq, {self.index(size)}, {self.index(size)} : index", "i1")
+            self.line(f'cf.assert {equal}, "sizes differ"')
+
     def mixed(self, size: Size) -> str:
         """`size` as an entry of a list that takes both numbers and indices."""
         return self.index(size) if str(size) == "?" else str(size)
@@ -273,6 +280,10 @@ class Writer:
     def slice(self, tensor: Value, offsets, sizes, strides=None, shape=None) -> Value:
         text = f"tensor.extract_slice {tensor}{self.window(offsets, sizes, strides)} : {tensor.type} to $"
         return self.op(text, tensor.element, sizes if shape is None else shape, tensor.bound)
+
+    def extract(self, tensor: Value, indices) -> Value:
+        text = f"tensor.extract {tensor}[{listed(indices)}] : {tensor.type}"
+        return self.op(text, tensor.element, bound=tensor.bound)
 
     def loop_index(self, loop: int, extent: Size) -> Value:
         """It goes at the top of the generic's body: MLIR allows it in no nested region."""
