@@ -3,20 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from tilewright.compiler.analysis.bounds import is_nonnegative, lower_bound, simplify, upper_bound
+from tilewright.compiler.analysis.bounds import simplify, upper_bound
+from tilewright.compiler.analysis.integers import cannot_wrap, unwrapped_result
 from tilewright.compiler.ir.affine import (
-    ONE,
-    ZERO,
     Expr,
     Var,
     as_expr,
-    delinearize,
-    linearize,
     maximum,
-    minimum,
     product,
     total,
 )
@@ -58,9 +54,7 @@ class Sizes:
         self.function = function
         self._values: dict[Value, Expr] = {}
         self._shapes: dict[Value, Shape] = {}
-        self._changing: dict[
-            Loop, set[tuple[int, int]]
-        ] = {}  # the carried sizes that do, by position and dim
+        self._changing: dict[Loop, set[tuple[int, int]]] = {}  # carried sizes, by position and dim
         self._caches: tuple[dict[Any, Any], ...] = (self._values, self._shapes, self._changing)
         self._equalities: dict[Var, Expr] = {}
         self._roots: dict[tuple[Value, int | None], Expr] = {}
@@ -68,9 +62,8 @@ class Sizes:
             self._declare(arg, attrs.get(CLASSES))
         self._visit(function.body)
         if trust_asserts:
-            for op in function.body:
-                if op.name == "cf.assert":
-                    self._learn(op.operands[0])
+            for condition in _asserted(function.body):
+                self._learn(condition)
         if self._equalities:
             self._roots = {key: self._resolve(root) for key, root in self._roots.items()}
             for cache in self._caches:
@@ -140,9 +133,6 @@ class Sizes:
         return self._roots[tensor, dim]
 
     def _learn(self, condition: Value) -> None:
-        if both := condition.defined_by("arith.andi"):
-            for operand in both.operands:
-                self._learn(operand)
         comparison = condition.defined_by("arith.cmpi")
         if not comparison or comparison.attrs["predicate"] != "eq":
             return
@@ -266,6 +256,18 @@ _SHAPE_OPERANDS = {
 }
 
 
+def _asserted(block: Block) -> Iterable[Value]:
+    """The conditions of the block's own asserts, and the parts of those that are conjunctions."""
+    found: dict[Value, None] = {}
+    pending = [op.operands[0] for op in reversed(list(block)) if op.name == "cf.assert"]
+    while pending:
+        if (condition := pending.pop()) not in found:
+            found[condition] = None
+            if both := condition.defined_by("arith.andi"):
+                pending += reversed(both.operands)
+    return found
+
+
 def _is_size_type(value: Value) -> bool:
     return isinstance(value.type, ScalarType) and not value.type.is_float
 
@@ -299,88 +301,8 @@ def evaluate_integer(
         return shape(op.operands[0])[dim] if dim is not None and 0 <= dim < op.operands[0].rank else None
     if not op.name.startswith(("arith.", "affine.")) or not all(map(_is_size_type, op.operands)):
         return None
-    expr = _apply(op, value.position, [of(operand) for operand in op.fixed_operands], of)
+    expr = unwrapped_result(op, value.position, of)
     if expr is None or expr.weight > _MAX_WEIGHT:
         return None
     expr = simplify(expr)
-    return expr if op.name.startswith("affine.") or _cannot_wrap(expr, value.element) else None
-
-
-def _cannot_wrap(expr: Expr, type: ScalarType) -> bool:
-    lower, upper = lower_bound(expr), upper_bound(expr)
-    if lower is not None and upper is not None:
-        half = 2 ** (type.bits - 1)
-        return (lower >= 0 and upper <= 1) if type is I1 else (-half <= lower and upper < half)
-    # Sizes and positions stay far below 2^63, so small multiples of them do too; data need not.
-    if type.bits < 64 or any(abs(coefficient) >= 2**24 for coefficient in expr.terms.values()):
-        return False
-    return expr.atom is not None or all(map(_is_size, expr.leaves()))
-
-
-def _is_size(unknown: object) -> bool:
-    if not isinstance(unknown, Var):
-        return False
-    is_argument = isinstance(unknown.source, Origin) and unknown.source.value.op is None
-    return bool(unknown.lower) or (is_argument and origin_of(unknown).value.element.name == "index")
-
-
-def _apply(op: Op, position: int, args: list[Expr], of: Callable[[Index], Expr]) -> Expr | None:
-    kind = op.name.partition(".")[2]
-    if "map" in op.attrs:
-        results = op.attrs["map"](*args)
-        return maximum(*results) if kind == "max" else minimum(*results)
-    if "basis" in op.static_lists:
-        basis = [of(size) for size in op.lists["basis"]]
-        if kind == "linearize_index":
-            return linearize(args, [ONE, *basis][-len(args) :])
-        return delinearize(args[0], [ONE, *basis][-len(op.results) :])[position]
-    if kind == "select":
-        return None if args[0].constant is None else args[1 if args[0].constant else 2]
-    if op.operands[0].type is I1:
-        return _apply_boolean(kind, args)
-    natural = all(map(is_nonnegative, args))
-    match kind, args:
-        case "index_cast" | "extsi" | "trunci", [a]:
-            return a
-        case "index_castui" | "extui", [a] if natural:
-            return a
-        case "addi", [a, b]:
-            return a + b
-        case "subi", [a, b]:
-            return a - b
-        case "muli", [a, b]:
-            return a * b
-        case _, [a, b] if kind in ("minsi", "maxsi") or (kind in ("minui", "maxui") and natural):
-            return minimum(a, b) if kind.startswith("min") else maximum(a, b)
-        case "cmpi", [a, b] if natural or not op.attrs["predicate"].startswith("u"):
-            return _decide(op.attrs["predicate"][-2:], a - b)
-        case _, [a, b] if is_nonnegative(b - 1):
-            if kind == "floordivsi" or (kind in ("divsi", "divui") and natural):
-                return a // b
-            if kind == "ceildivsi" or (kind == "ceildivui" and natural):
-                return a.ceildiv(b)
-            if kind in ("remsi", "remui") and natural:
-                return a % b
-    return None
-
-
-def _apply_boolean(kind: str, args: list[Expr]) -> Expr | None:
-    if kind in ("extui", "index_castui"):
-        return args[0]
-    if kind in ("andi", "ori"):
-        deciding = ZERO if kind == "andi" else ONE
-        open_args = [arg for arg in args if arg.constant is None]
-        if deciding in args:
-            return deciding
-        return None if len(open_args) > 1 else open_args[0] if open_args else 1 - deciding
-    return None
-
-
-def _decide(relation: str, difference: Expr) -> Expr | None:
-    if relation in ("eq", "ne"):
-        if difference.constant == 0:
-            return as_expr(relation == "eq")
-        differs = is_nonnegative(difference - 1) or is_nonnegative(-difference - 1)
-        return as_expr(relation == "ne") if differs else None
-    slack = {"ge": difference, "gt": difference - 1, "le": -difference, "lt": -difference - 1}[relation]
-    return ONE if is_nonnegative(slack) else ZERO if is_nonnegative(-slack - 1) else None
+    return expr if op.name.startswith("affine.") or cannot_wrap(expr, value.element) else None

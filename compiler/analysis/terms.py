@@ -15,6 +15,7 @@ from tilewright.compiler.ir.types import INDEX, ScalarType
 
 ELEMENT, POSITION, OUTER, CONSTANT = "element", "position", "outer", "constant"
 _MAX_DEPTH = 120
+_OTHER_SIMPLE = ("arith.constant", "linalg.index", "tensor.extract")
 
 
 class TooComplex(Exception):
@@ -132,9 +133,6 @@ def is_straight(op: Structured) -> bool:
         return known and len(inner.results) == 1 and not inner.static_lists
 
     return not has_effects(op) and all(map(is_simple, list(op.body)[:-1]))
-
-
-_OTHER_SIMPLE = ("arith.constant", "linalg.index", "tensor.extract")
 
 
 def build_generic(

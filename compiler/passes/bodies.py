@@ -10,6 +10,7 @@ from tilewright.compiler.ir.core import Block, Op, Value
 from tilewright.compiler.ir.ops import TERMINATORS, constant_of
 from tilewright.compiler.ir.scalar_ops import SCALAR_OPS
 
+AFFINE_MAPS = ("affine.apply", "affine.min", "affine.max")
 _DIVISIONS = frozenset(
     f"arith.{kind}" for kind in ("divsi", "divui", "remsi", "remui", "floordivsi", "ceildivsi", "ceildivui")
 )
@@ -24,7 +25,7 @@ def may_trap(op: Op) -> bool:
 def _may_trap_alone(op: Op) -> bool:
     if op.name in _DIVISIONS:
         return constant_of(op.operands[1]) in (None, 0, -1)
-    if op.name in ("affine.apply", "affine.min", "affine.max"):
+    if op.name in AFFINE_MAPS:
         return any(map(_divides_by_unknown, op.attrs["map"].results))
     if op.name == "tensor.dim":
         return constant_of(op.operands[1]) not in range(op.operands[0].rank)

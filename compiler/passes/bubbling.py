@@ -1,11 +1,14 @@
-"""Moves reshapes and slices up through concats and slices, to where a generic can absorb them."""
+"""Moves reshapes and slices up through concats and slices, and slices into the generics that they reach."""
 
 from __future__ import annotations
 
 from tilewright.compiler.analysis.bounds import is_nonnegative
-from tilewright.compiler.ir.affine import ONE, ZERO
-from tilewright.compiler.ir.core import Index, Op
-from tilewright.compiler.ir.ops import Slice
+from tilewright.compiler.ir.affine import ONE, ZERO, AffineMap, dim
+from tilewright.compiler.ir.core import Index, Op, Value
+from tilewright.compiler.ir.ops import Slice, Structured
+from tilewright.compiler.passes.cleanup import effects_of
+from tilewright.compiler.passes.draft import Access, Draft, unknown_for
+from tilewright.compiler.passes.folds.slices import Box
 from tilewright.compiler.passes.rewrite import Outcome, Rewriter, pattern
 from tilewright.compiler.passes.views import collapse, expand
 
@@ -81,4 +84,53 @@ def slice_one_part(op: Slice, rewriter: Rewriter) -> Outcome:
     return None
 
 
-PATTERNS = [reshape_each_part, expand_before_slicing, slice_one_part]
+@pattern("tensor.extract_slice")
+def compute_only_the_slice(op: Slice, rewriter: Rewriter) -> Outcome:
+    """A slice of an elementwise generic that nothing else reads is that generic, on slices of its inputs."""
+    producer = op.source.defined_by("linalg.generic")
+    if (
+        not isinstance(producer, Structured)
+        or producer.block is not op.block
+        or op.result.rank < op.source.rank
+    ):
+        return None
+    if len(producer.results) > 1 or len(op.source.uses) > 1 or not producer.is_elementwise:
+        return None
+    if (
+        effects_of(producer.body)
+        or 0 in op.result.shape
+        or any(None in map.positions for map in producer.maps)
+    ):
+        return None
+    is_broadcast = not all(map.is_permutation for map in producer.maps)
+    if is_broadcast and not all(is_nonnegative(size - 1) for size in rewriter.shape(op.result)):
+        return None  # an empty slice may lie anywhere, but a smaller operand's slice need not be empty
+    box, order = Box.of(op), producer.result_maps[0].inverse().positions
+    offsets, sizes, strides = ([entries[d] for d in order if d is not None] for entries in box)
+
+    def box_of(map: AffineMap) -> Box:
+        return Box(
+            *(
+                [entries[loop] for loop in map.positions if loop is not None]
+                for entries in (offsets, sizes, strides)
+            )
+        )
+
+    def view(tensor: Value, map: AffineMap) -> Access:
+        part = rewriter.extract_slice(tensor, *box_of(map)) if tensor.rank else tensor
+        part.name = tensor.name
+        return part, map
+
+    if not all(
+        box_of(map).fits(operand.shape) for operand, map in zip(producer.operands, producer.maps, strict=True)
+    ):
+        return None
+    draft = Draft(producer)
+    images = [
+        dim(loop) * unknown_for(strides[loop]) + unknown_for(offsets[loop]) for loop in range(len(order))
+    ]
+    draft.reindex(images, producer.iterators, view)
+    return draft.build(rewriter).results
+
+
+PATTERNS = [compute_only_the_slice, reshape_each_part, expand_before_slicing, slice_one_part]

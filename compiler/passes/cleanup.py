@@ -17,7 +17,8 @@ from tilewright.compiler.ir.ops import (
     make_op,
 )
 from tilewright.compiler.passes.draft import Draft
-from tilewright.compiler.passes.rewrite import Outcome, Rewriter, apply_patterns, exactly, pattern
+from tilewright.compiler.passes.driver import apply_patterns
+from tilewright.compiler.passes.rewrite import Outcome, Rewriter, exactly, pattern
 
 _NEVER_MERGED = TERMINATORS | {"tensor.parallel_insert_slice", "func.call"}
 

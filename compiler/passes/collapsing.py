@@ -8,13 +8,14 @@ from tilewright.compiler.analysis.reductions import combiners_of
 from tilewright.compiler.diagnostics import Refusal
 from tilewright.compiler.ir.affine import AffineMap, Expr, delinearize, dim
 from tilewright.compiler.ir.builder import Groups
-from tilewright.compiler.ir.core import Op, Value
+from tilewright.compiler.ir.core import Value
 from tilewright.compiler.ir.ops import REDUCTION, Function, Structured
 from tilewright.compiler.passes.cleanup import reuse_equal_op
 from tilewright.compiler.passes.draft import Access, Draft, unknown_for
+from tilewright.compiler.passes.driver import apply_patterns
 from tilewright.compiler.passes.folds import reshapes
-from tilewright.compiler.passes.rewrite import Outcome, Rewriter, apply_patterns, pattern
-from tilewright.compiler.passes.views import collapse, expand
+from tilewright.compiler.passes.rewrite import Outcome, Rewriter, pattern
+from tilewright.compiler.passes.views import collapse, expand, revisit_producer
 
 
 def fold_reshapes_by_collapsing(function: Function) -> None:
@@ -122,11 +123,3 @@ def _reshapes_around(op: Structured) -> Iterator[tuple[AffineMap, Groups]]:
         yield from (
             (map, user.attrs["groups"]) for user in result.users if user.name == "tensor.collapse_shape"
         )
-
-
-@pattern("tensor.collapse_shape")
-def revisit_producer(op: Op, rewriter: Rewriter) -> Outcome:
-    """A new collapse is a reason to look at its producer again."""
-    if producer := op.operands[0].defined_by("linalg.generic"):
-        rewriter.revisit(producer)
-    return None

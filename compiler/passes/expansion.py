@@ -16,8 +16,9 @@ from tilewright.compiler.ir.core import Index, Op, Value
 from tilewright.compiler.ir.ops import Function, Structured
 from tilewright.compiler.passes.canonicalize import CANONICAL
 from tilewright.compiler.passes.draft import Access, Draft, loop_extents, unknown_for
-from tilewright.compiler.passes.rewrite import Outcome, Pattern, Rewriter, apply_patterns, pattern
-from tilewright.compiler.passes.views import RESHAPES, collapse, expand, without_casts
+from tilewright.compiler.passes.driver import apply_patterns
+from tilewright.compiler.passes.rewrite import Outcome, Pattern, Rewriter, pattern
+from tilewright.compiler.passes.views import RESHAPES, collapse, expand, revisit_producer, without_casts
 
 _MAX_LOOPS = 12  # every expansion adds a loop, so this also bounds their number
 _VIEWS = (*RESHAPES, "tensor.cast")
@@ -103,14 +104,6 @@ def _has_other_structured_side(view: Op) -> bool:
 def _is_only_plain(op: Structured, loop: int) -> bool:
     """A window such as `d0 + d1` is easier to schedule whole."""
     return not any(index.dim is None and loop in index.dims() for map in op.maps for index in map.results)
-
-
-@pattern("tensor.expand_shape")
-def revisit_producer(op: Op, rewriter: Rewriter) -> Outcome:
-    """A new expansion is a reason to look at its producer again."""
-    if isinstance(producer := without_casts(op.operands[0]).op, Structured):
-        rewriter.revisit(producer)
-    return None
 
 
 @pattern("linalg.generic")

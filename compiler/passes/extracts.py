@@ -1,31 +1,18 @@
-"""Brings back the indexing maps that exporters hide in `tensor.extract` and in tables of indices."""
+"""Brings back the indexing maps that exporters hide in `tensor.extract`."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
-import numpy as np
-from numpy.typing import NDArray
-
 from tilewright.compiler.analysis.bounds import are_equal, is_nonnegative, is_within
 from tilewright.compiler.analysis.sizes import evaluate_integer
-from tilewright.compiler.ir import literals
-from tilewright.compiler.ir.affine import ZERO, AffineMap, Atom, Call, Expr, Var, dim, total
+from tilewright.compiler.ir.affine import ZERO, AffineMap, Atom, Call, Expr, Var, dim
 from tilewright.compiler.ir.core import Index, Op, Value
-from tilewright.compiler.ir.ops import Slice, Structured
-from tilewright.compiler.ir.types import I1, INDEX, ScalarType
+from tilewright.compiler.ir.ops import Structured
+from tilewright.compiler.ir.types import I1
+from tilewright.compiler.passes.checker import Checker
 from tilewright.compiler.passes.cleanup import effects_of
-from tilewright.compiler.passes.draft import Access, Draft, index_at, loop_extents, unknown_for
-from tilewright.compiler.passes.folds.slices import Box
-from tilewright.compiler.passes.requirements import Checker, Range, over_ranges, within
+from tilewright.compiler.passes.draft import Access, Draft, loop_extents
+from tilewright.compiler.passes.requirements import Range, over_ranges, within
 from tilewright.compiler.passes.rewrite import Outcome, Rewriter, pattern
-
-_MAX_DIGITS = 4  # of an index that a table is recognised to hold
-
-
-def _extracts(op: Structured) -> list[Op]:
-    """Those that run in every iteration."""
-    return [inner for inner in op.body if inner.name == "tensor.extract"]
 
 
 class _Positions:
@@ -103,7 +90,7 @@ def _is_affine(index: Expr) -> bool:
 
 @pattern("linalg.generic")
 def read_extracts_as_inputs(op: Structured, rewriter: Rewriter) -> Outcome:
-    extracts = _extracts(op)
+    extracts = [inner for inner in op.body if inner.name == "tensor.extract"]  # these run in every iteration
     if not extracts:
         return None
     positions = _Positions(rewriter, op)
@@ -141,112 +128,3 @@ def _as_input(rewriter: Rewriter, positions: _Positions, extract: Op) -> Access 
         tensor = rewriter.extract_slice(tensor, starts, lengths)
         tensor.name = name
     return tensor, AffineMap(len(positions.extents), tuple(part[2] for part in parts))
-
-
-@pattern("linalg.generic")
-def compute_index_tables(op: Structured, rewriter: Rewriter) -> Outcome:
-    """Exporters fold reshaped indices into constants, such as `[0, 0, 1, 1, 2, 2]` for `d0 floordiv 2`."""
-    formulas = {}
-    for table, map in zip(op.inputs, op.input_maps, strict=True):
-        constant = table.defined_by("arith.constant")
-        if constant and table.is_tensor and _can_index(table.element) and _extracts(op):
-            formula = _formula(literals.elements(constant.attrs["value"]).astype(np.int64), map.results)
-            if formula is not None:
-                formulas[table, map] = formula
-    if not formulas:
-        return None
-    draft = Draft(op)
-    for access, formula in formulas.items():
-        builder, arg = draft.at_start(), draft.inputs[access]
-        index = index_at(builder, formula)
-        arg.replace_uses(
-            index if arg.type is INDEX else builder.scalar("arith.index_cast", index, type=arg.type)
-        )
-    return draft.build(rewriter).results
-
-
-def _can_index(type: ScalarType) -> bool:
-    return not type.is_float and type.bits >= 32
-
-
-def _formula(table: NDArray[np.int64], indices: Sequence[Expr]) -> Expr | None:
-    """The table's entry at `indices`, if it is a sum of multiples of their digits."""
-    if table.size == 0 or table.min() < 0 or table.max() >= 2**31:
-        return None
-    first = int(table.flat[0])
-    axes = [np.moveaxis(table, d, 0).reshape(table.shape[d], -1)[:, 0] - first for d in range(table.ndim)]
-    if not np.array_equal(table, sum(np.ix_(*axes), first)):
-        return None
-    terms = [
-        term for axis, index in zip(axes, indices, strict=True) if (term := _digits(axis, index)) is not None
-    ]
-    return total([first, *terms]) if len(terms) == table.ndim else None
-
-
-def _digits(entries: NDArray[np.int64], index: Expr) -> Expr | None:
-    formula = ZERO
-    for _ in range(_MAX_DIGITS):
-        step = int(entries[1]) if len(entries) > 1 else 0
-        steady = entries == step * np.arange(len(entries))
-        if steady.all():
-            return formula + index * step
-        radix = int(steady.argmin())
-        if (
-            len(entries) % radix
-            or not (entries.reshape(-1, radix) == entries[::radix, None] + entries[:radix]).all()
-        ):
-            return None
-        formula, index, entries = formula + index % radix * step, index // radix, entries[::radix]
-    return None
-
-
-@pattern("tensor.extract_slice")
-def compute_only_the_slice(op: Slice, rewriter: Rewriter) -> Outcome:
-    """A slice of an elementwise generic that nothing else reads is that generic, on slices of its inputs."""
-    producer = op.source.defined_by("linalg.generic")
-    if (
-        not isinstance(producer, Structured)
-        or producer.block is not op.block
-        or op.result.rank < op.source.rank
-    ):
-        return None
-    if len(producer.results) > 1 or len(op.source.uses) > 1 or not producer.is_elementwise:
-        return None
-    if (
-        effects_of(producer.body)
-        or 0 in op.result.shape
-        or any(None in map.positions for map in producer.maps)
-    ):
-        return None
-    is_broadcast = not all(map.is_permutation for map in producer.maps)
-    if is_broadcast and not all(is_nonnegative(size - 1) for size in rewriter.shape(op.result)):
-        return None  # an empty slice may lie anywhere, but a smaller operand's slice need not be empty
-    box, order = Box.of(op), producer.result_maps[0].inverse().positions
-    offsets, sizes, strides = ([entries[d] for d in order if d is not None] for entries in box)
-
-    def box_of(map: AffineMap) -> Box:
-        return Box(
-            *(
-                [entries[loop] for loop in map.positions if loop is not None]
-                for entries in (offsets, sizes, strides)
-            )
-        )
-
-    def view(tensor: Value, map: AffineMap) -> Access:
-        part = rewriter.extract_slice(tensor, *box_of(map)) if tensor.rank else tensor
-        part.name = tensor.name
-        return part, map
-
-    if not all(
-        box_of(map).fits(operand.shape) for operand, map in zip(producer.operands, producer.maps, strict=True)
-    ):
-        return None
-    draft = Draft(producer)
-    images = [
-        dim(loop) * unknown_for(strides[loop]) + unknown_for(offsets[loop]) for loop in range(len(order))
-    ]
-    draft.reindex(images, producer.iterators, view)
-    return draft.build(rewriter).results
-
-
-PATTERNS = [compute_index_tables, read_extracts_as_inputs, compute_only_the_slice]

@@ -15,8 +15,10 @@ from tilewright.compiler.passes.bodies import inline_block
 from tilewright.compiler.passes.canonicalize import CANONICAL
 from tilewright.compiler.passes.cleanup import effects_of
 from tilewright.compiler.passes.draft import Access, Draft, composed, loop_extents, missizes_a_loop
-from tilewright.compiler.passes.expansion import EVERY_RESHAPE, revisit_producer
-from tilewright.compiler.passes.rewrite import Outcome, Pattern, Rewriter, apply_patterns
+from tilewright.compiler.passes.driver import apply_patterns
+from tilewright.compiler.passes.expansion import EVERY_RESHAPE
+from tilewright.compiler.passes.rewrite import Outcome, Pattern, Rewriter
+from tilewright.compiler.passes.views import revisit_producer
 
 MAX_BODY_OPS = 500
 _MAX_INDEX_OPS = 24  # of a producer that is cheaper to compute again than to load

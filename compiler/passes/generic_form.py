@@ -9,7 +9,7 @@ from tilewright.compiler.ir.affine import AffineMap, Dim, Expr
 from tilewright.compiler.ir.core import Op, Value
 from tilewright.compiler.ir.ops import PARALLEL, REDUCTION, Structured
 from tilewright.compiler.ir.scalar_ops import SCALAR_OPS
-from tilewright.compiler.passes.bodies import is_invariant, may_trap
+from tilewright.compiler.passes.bodies import AFFINE_MAPS, is_invariant, may_trap
 from tilewright.compiler.passes.cleanup import effect_operands
 from tilewright.compiler.passes.draft import Draft, loop_extents, unsized_loops
 from tilewright.compiler.passes.rewrite import Outcome, Rewriter, pattern
@@ -139,7 +139,7 @@ def _partition(op: Structured) -> tuple[list[int], list[list[int]]]:
     return elementwise, sorted(map(sorted, coupled))
 
 
-@pattern(*SCALAR_OPS, "affine.apply", "affine.min", "affine.max", "tensor.dim")
+@pattern(*SCALAR_OPS, *AFFINE_MAPS, "tensor.dim")
 def hoist_invariant_scalar(op: Op, _: Rewriter) -> Outcome:
     parent = op.parent
     if not isinstance(parent, Structured) or not is_invariant(op) or may_trap(op):

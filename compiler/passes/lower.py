@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from tilewright.compiler.ir.ops import Function
+from tilewright.compiler.passes.driver import apply_patterns
 from tilewright.compiler.passes.lowering import nested, packing, scatters, tensors
-from tilewright.compiler.passes.rewrite import apply_patterns
 
 
 def lower(function: Function) -> None:

@@ -12,13 +12,15 @@ from collections.abc import Callable
 
 from tilewright.compiler.diagnostics import Refusal
 from tilewright.compiler.ir.ops import Function
-from tilewright.compiler.passes import bubbling, expansion, extracts, generic_form
+from tilewright.compiler.passes import bubbling, expansion, generic_form
 from tilewright.compiler.passes.canonicalize import CANONICAL, canonicalize
 from tilewright.compiler.passes.cleanup import reuse_equal_op
+from tilewright.compiler.passes.driver import apply_patterns
+from tilewright.compiler.passes.extracts import read_extracts_as_inputs
 from tilewright.compiler.passes.fusion import fuse_where_it_pays
+from tilewright.compiler.passes.index_tables import compute_index_tables
 from tilewright.compiler.passes.inlining import inline_calls, reject_test_ops
 from tilewright.compiler.passes.lower import lower
-from tilewright.compiler.passes.rewrite import apply_patterns
 from tilewright.compiler.passes.size_checks import insert_size_checks
 from tilewright.compiler.passes.unit_dims import fold_unit_dims
 
@@ -29,7 +31,8 @@ _SIMPLIFICATIONS = [
     *CANONICAL,
     *generic_form.PATTERNS,
     fold_unit_dims,
-    *extracts.PATTERNS,
+    compute_index_tables,
+    read_extracts_as_inputs,
     *expansion.PATTERNS,
     *bubbling.PATTERNS,
     reuse_equal_op,

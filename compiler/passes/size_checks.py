@@ -12,10 +12,11 @@ from tilewright.compiler.ir.builder import Builder
 from tilewright.compiler.ir.core import Op, Value
 from tilewright.compiler.ir.ops import Function, Loop, Slice, Structured
 from tilewright.compiler.ir.scalar_ops import SCALAR_OPS
+from tilewright.compiler.passes.checker import Checker
 from tilewright.compiler.passes.lowering.packing import packed_dims
-from tilewright.compiler.passes.lowering.scatters import window_dims
+from tilewright.compiler.passes.lowering.scatters import window_dims, window_operands
 from tilewright.compiler.passes.lowering.tensors import shape_entries
-from tilewright.compiler.passes.requirements import Checker, Range, Requirement, over_ranges, within
+from tilewright.compiler.passes.requirements import Range, Requirement, over_ranges, within
 from tilewright.compiler.passes.rewrite import Rewriter
 
 
@@ -207,12 +208,7 @@ def _check_scan(op: Op, checker: Checker) -> None:
 
 def _check_windows(op: Op, checker: Checker) -> None:
     """Gathers and scatters: one window of `whole` for each row of `indices`."""
-    if op.name == "tensor.gather":
-        (whole, indices), windows = op.operands, op.result
-    else:
-        windows, whole, indices = (
-            op.operands if op.name == "tensor.scatter" else [op.operands[i] for i in (0, 2, 1)]
-        )
+    windows, whole, indices = window_operands(op)
     expected: list[Expr | None] = [*checker.sizes.shape(indices)[:-1]]
     expected += [None] * (windows.rank - len(expected))
     for d, (size, source) in enumerate(zip(checker.sizes.shape(whole), window_dims(op), strict=True)):

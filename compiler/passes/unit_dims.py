@@ -8,7 +8,8 @@ from tilewright.compiler.ir.core import Value
 from tilewright.compiler.ir.ops import Function, Structured
 from tilewright.compiler.passes.canonicalize import CANONICAL
 from tilewright.compiler.passes.draft import Access, Draft, composed, loop_extents, missizes_a_loop
-from tilewright.compiler.passes.rewrite import Outcome, Rewriter, apply_patterns, pattern
+from tilewright.compiler.passes.driver import apply_patterns
+from tilewright.compiler.passes.rewrite import Outcome, Rewriter, pattern
 from tilewright.compiler.passes.views import add_unit_dims, drop_unit_dims
 
 

@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Sequence
 
+from tilewright.compiler.ir.affine import total
 from tilewright.compiler.ir.attributes import Dense
 from tilewright.compiler.ir.builder import Builder, Groups, static, static_shape
-from tilewright.compiler.ir.core import Index, Value
-from tilewright.compiler.ir.ops import constant_of
-from tilewright.compiler.passes.rewrite import Rewriter, exactly
+from tilewright.compiler.ir.core import Index, Op, Value
+from tilewright.compiler.ir.ops import Structured, constant_of
+from tilewright.compiler.ir.types import INDEX
+from tilewright.compiler.passes.rewrite import Outcome, Rewriter, exactly, pattern
 
 StaticShape = Sequence[int | None]
 RESHAPES = ("tensor.collapse_shape", "tensor.expand_shape")
@@ -133,3 +135,25 @@ def are_same_scalar(first: Value, second: Value) -> bool:
     constants = constant_of(first), constant_of(second)
     are_constants = None not in constants and first.type is second.type
     return first is second or (are_constants and exactly(constants[0]) == exactly(constants[1]))
+
+
+@pattern(*RESHAPES)
+def revisit_producer(op: Op, rewriter: Rewriter) -> Outcome:
+    """A new reshape is a reason to look at its producer again."""
+    if isinstance(producer := without_casts(op.operands[0]).op, Structured):
+        rewriter.revisit(producer)
+    return None
+
+
+def padded_empty(builder: Builder, pad: Op) -> Value:
+    """A `tensor.empty` of the type of a pad's result, which does not depend on the pad."""
+    parts = zip(pad.lists["low"], builder.sizes(pad.operands[0]), pad.lists["high"], strict=True)
+    sizes = [
+        builder.value(builder.compute(lambda *terms: total(terms), *part)) if size is None else size
+        for size, part in zip(pad.result.shape, parts, strict=True)
+    ]
+    return builder.empty(sizes, pad.result.element)
+
+
+def as_index(builder: Builder, value: Value) -> Value:
+    return value if value.type is INDEX else builder.scalar("arith.index_cast", value, type=INDEX)

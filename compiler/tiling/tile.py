@@ -8,10 +8,11 @@ from typing import NamedTuple
 from tilewright.compiler.analysis.bounds import is_nonnegative
 from tilewright.compiler.analysis.sizes import Sizes
 from tilewright.compiler.diagnostics import Refusal
-from tilewright.compiler.ir.affine import Dim, Expr, total
+from tilewright.compiler.ir.affine import Dim, Expr
 from tilewright.compiler.ir.builder import Builder
 from tilewright.compiler.ir.core import Index, Op, Value
 from tilewright.compiler.ir.ops import Loop, Structured
+from tilewright.compiler.passes.views import padded_empty
 from tilewright.compiler.tiling.fuse import Fused, fuse_uses
 from tilewright.compiler.tiling.loops import fits_one_tile, threaded_forall, tiled_for, tiled_forall
 from tilewright.compiler.tiling.producers import inits_of, tile_producer
@@ -125,21 +126,12 @@ def _space(builder: Builder, op: Op, amounts: Sequence[Index], order: Sequence[i
     if op.name == "linalg.softmax" and amounts[op.attrs["dimension"]] != 0:
         return Refusal("a linalg.softmax cannot be tiled along the dimension that it normalises", op.span)
 
-    inits = inits_of(op) or [_padded_init(builder, op) if op.name == "tensor.pad" else op.operands[1]]
+    inits = inits_of(op) or [padded_empty(builder, op) if op.name == "tensor.pad" else op.operands[1]]
     extents = [
         loop_extent(builder, op, loop) if isinstance(op, Structured) else size_of(builder, inits[0], loop)
         for loop in full_order
     ]
     return _Space(full_order, extents, [amounts[loop] for loop in full_order], inits)
-
-
-def _padded_init(builder: Builder, pad: Op) -> Value:
-    parts = zip(pad.lists["low"], builder.sizes(pad.operands[0]), pad.lists["high"], strict=True)
-    sizes = [
-        builder.value(builder.compute(lambda *terms: total(terms), *part)) if size is None else size
-        for size, part in zip(pad.result.shape, parts, strict=True)
-    ]
-    return builder.empty(sizes, pad.result.element)
 
 
 def _has_own_part(op: Structured, loop: int) -> bool:

@@ -9,9 +9,10 @@ from tilewright.compiler.ir.core import Op
 from tilewright.compiler.ir.ops import Function
 from tilewright.compiler.passes.canonicalize import CANONICAL
 from tilewright.compiler.passes.cleanup import reuse_equal_op
+from tilewright.compiler.passes.driver import apply_patterns
 from tilewright.compiler.passes.folds.fills import fold_view_of_fill
 from tilewright.compiler.passes.folds.slices import compose_slices, fold_slice_of_empty
-from tilewright.compiler.passes.rewrite import Pattern, apply_patterns
+from tilewright.compiler.passes.rewrite import Pattern
 from tilewright.compiler.transform.state import Handler, Payload, State
 
 # Upstream's canonicalization lacks these three, which would take away slices that a later step fuses through.

@@ -12,6 +12,7 @@ from tilewright.compiler.diagnostics import CompileError, Refusal
 from tilewright.compiler.ir.core import Op, Value
 from tilewright.compiler.ir.ops import Function
 from tilewright.compiler.passes.size_checks import insert_size_checks
+from tilewright.compiler.passes.views import without_casts
 
 Payload = Sequence[Any]
 """The ops, values or parameters of one handle."""
@@ -153,10 +154,7 @@ class State:
 
 def _successor(op: Op, former_uses: Iterable[tuple[Op, int]]) -> Op | None:
     for user, position in former_uses:
-        if user.is_attached and position < len(user.operands):
-            value = user.operands[position]
-            while cast := value.defined_by("tensor.cast"):
-                value = cast.operands[0]
-            if found := value.defined_by(op.name):
-                return found
+        is_still_there = user.is_attached and position < len(user.operands)
+        if is_still_there and (found := without_casts(user.operands[position]).defined_by(op.name)):
+            return found
     return None

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests.support.filecheck import assert_same_results, random_arguments
+from tilewright.compiler.analysis.sizes import Sizes
 from tilewright.compiler.diagnostics import ExecutionError
 from tilewright.compiler.passes.normalize import normalize
 from tilewright.compiler.syntax.parser import parse
@@ -163,3 +164,15 @@ def test_a_requirement_under_a_branch_stays_there():
     )
     assert [check.parent.name for check in asserts_of(normalized)] == ["scf.if"]
     assert_same_results(original, normalized, random_arguments(original, "3 4 0"))
+
+
+def test_an_equality_is_learnt_from_a_long_conjunction():
+    """Each step uses the last twice, so a walk that forgot what it had seen would never end."""
+    steps = "\n".join(f"%all{i + 1} = arith.andi %all{i}, %all{i} : i1" for i in range(1500))
+    function = parse(f"""func.func @f(%m: index, %n: index) {{
+      %all0 = arith.cmpi eq, %m, %n : index
+      {steps}
+      cf.assert %all1500, "they differ"
+      return
+    }}""").entry(None)
+    assert len(set(Sizes(function).each(function.args))) == 1

@@ -9,14 +9,15 @@ from tilewright.compiler.ir.attributes import Dense
 from tilewright.compiler.ir.builder import static, static_shape
 from tilewright.compiler.ir.core import Op, Value
 from tilewright.compiler.ir.ops import Slice, Structured, constant_of
+from tilewright.compiler.passes.checker import assert_within
 from tilewright.compiler.passes.folds.slices import Box
-from tilewright.compiler.passes.requirements import assert_within
 from tilewright.compiler.passes.rewrite import Outcome, Rewriter, are_compatible, pattern
 from tilewright.compiler.passes.views import (
     RESHAPES,
     are_same_scalar,
     is_as_static,
     is_uniform,
+    padded_empty,
     uniform_value,
     with_shape,
 )
@@ -63,14 +64,7 @@ def fold_pad_of_fill(op: Op, rewriter: Rewriter) -> Outcome:
     source, padding = op.operands[0], _padding_of(op)
     if padding is None or not _is_filled_with(source, padding):
         return None
-    parts = zip(op.lists["low"], rewriter.sizes(source), op.lists["high"], op.result.shape, strict=True)
-    sizes = [
-        rewriter.value(rewriter.compute(lambda a, b, c: a + b + c, low, size, high))
-        if declared is None
-        else declared
-        for low, size, high, declared in parts
-    ]
-    return [rewriter.fill(uniform_value(rewriter, source), rewriter.empty(sizes, source.element))]
+    return [rewriter.fill(uniform_value(rewriter, source), padded_empty(rewriter, op))]
 
 
 @pattern("linalg.pack", "linalg.unpack")

@@ -14,11 +14,11 @@ from tilewright.compiler.analysis.sizes import Shape
 from tilewright.compiler.diagnostics import Refusal
 from tilewright.compiler.ir.affine import ONE, ZERO, Expr, product
 from tilewright.compiler.ir.builder import Groups
-from tilewright.compiler.ir.core import Index, Op, Value
-from tilewright.compiler.ir.types import INDEX
+from tilewright.compiler.ir.core import Index, Op
 from tilewright.compiler.passes.rewrite import Outcome, Rewriter, are_compatible, pattern
 from tilewright.compiler.passes.views import (
     RESHAPES,
+    as_index,
     collapse,
     collapsed_shape,
     expand,
@@ -183,14 +183,10 @@ def split_reshape(op: Op, rewriter: Rewriter) -> Outcome:
         if (product(before[i] for i in ours) - product(after[j] for j in theirs)).constant:
             return Refusal("the two shapes differ in their number of elements", op.span)
     sizes = [
-        _as_index(rewriter, entry) if n is None else n
+        as_index(rewriter, entry) if n is None else n
         for entry, n in zip(listed.operands, op.result.shape, strict=True)
     ]
     return [rewriter.cast(expand(rewriter, collapse(rewriter, source, merged), split, sizes), op.result.type)]
-
-
-def _as_index(rewriter: Rewriter, value: Value) -> Value:
-    return value if value.type is INDEX else rewriter.scalar("arith.index_cast", value, type=INDEX)
 
 
 PATTERNS = [fold_reshape_of_empty, compose_reshapes, make_collapse_static, make_expand_static, split_reshape]

@@ -6,15 +6,16 @@ from tilewright.compiler.analysis.bounds import is_nonnegative, is_within
 from tilewright.compiler.analysis.sizes import origin_of
 from tilewright.compiler.ir.affine import Expr, Var, as_expr, maximum, minimum
 from tilewright.compiler.ir.attributes import Scalar
-from tilewright.compiler.ir.builder import Origin, static
+from tilewright.compiler.ir.builder import static
 from tilewright.compiler.ir.core import Op, Value
 from tilewright.compiler.ir.literals import round_to
 from tilewright.compiler.ir.ops import Structured, constant_of
 from tilewright.compiler.ir.scalar_ops import SCALAR_OPS, fold
 from tilewright.compiler.ir.types import I1, ScalarType
+from tilewright.compiler.passes.bodies import AFFINE_MAPS
+from tilewright.compiler.passes.draft import unknown_for
 from tilewright.compiler.passes.rewrite import Outcome, Rewriter, exactly, pattern
 
-_AFFINE = ("affine.apply", "affine.min", "affine.max")
 _MAX_WEIGHT = 24  # of a composed map: `floordiv` and `mod` of each other double it at every step
 
 # Right operands that give back the left one bit for bit, and whether they may also stand on the left.
@@ -98,7 +99,7 @@ def fold_broadcast_index(op: Op, rewriter: Rewriter) -> Outcome:
     return [otherwise] if is_within(sizes.of(otherwise), sizes.of(test.operands[0])) else None
 
 
-@pattern(*SCALAR_OPS, *_AFFINE, "tensor.dim")
+@pattern(*SCALAR_OPS, *AFFINE_MAPS, "tensor.dim")
 def reuse_equal_integer(op: Op, rewriter: Rewriter) -> Outcome:
     """An integer that is proved to be a constant, or to equal one that is already computed."""
     result = op.results[0]
@@ -132,18 +133,13 @@ def reuse_equal_integer(op: Op, rewriter: Rewriter) -> Outcome:
     return None
 
 
-@pattern(*_AFFINE)
+@pattern(*AFFINE_MAPS)
 def compose_affine(op: Op, rewriter: Rewriter) -> Outcome:
     """Take constants, repeated operands and the maps of `affine.apply` operands into the map."""
     unknowns: dict[Value, Expr] = {}
 
     def plain(value: Value) -> Expr:
-        index = static(value)
-        return (
-            as_expr(index)
-            if isinstance(index, int)
-            else unknowns.setdefault(value, Var("", source=Origin(value)).expr)
-        )
+        return unknowns.setdefault(value, as_expr(unknown_for(static(value))))
 
     def through(value: Value) -> Expr:
         inner = value.defined_by("affine.apply")

@@ -10,11 +10,11 @@ from tilewright.compiler.ir.builder import Builder, parallel_insert
 from tilewright.compiler.ir.core import Block, Index, Op, Value
 from tilewright.compiler.ir.ops import PARALLEL, REDUCTION
 from tilewright.compiler.ir.scalar_ops import SCALAR_OPS
-from tilewright.compiler.ir.types import INDEX
 from tilewright.compiler.passes.bodies import inline_block, value_or_block
+from tilewright.compiler.passes.checker import assert_within
 from tilewright.compiler.passes.lowering.tensors import delinearized, loop_indices
-from tilewright.compiler.passes.requirements import assert_within
 from tilewright.compiler.passes.rewrite import Outcome, Rewriter, pattern
+from tilewright.compiler.passes.views import as_index
 
 _SCATTER_TILE = 256  # elements of the innermost dimension that one program updates
 
@@ -65,20 +65,27 @@ def _indexed_dims(op: Op) -> Sequence[int]:
     return tuple(op.attrs["dimension_map" if op.name == "tm_tensor.scatter" else "dims"])
 
 
+def window_operands(op: Op) -> tuple[Value, Value, Value]:
+    """The windows that a gather or a scatter moves, the tensor that it indexes, and the indices."""
+    if op.name == "tensor.gather":
+        return op.result, op.operands[0], op.operands[1]
+    windows, second, third = op.operands
+    return (windows, second, third) if op.name == "tensor.scatter" else (windows, third, second)
+
+
 def window_dims(op: Op) -> list[int | None]:
     """For each dimension of the tensor that is indexed, the dimension of the windows that runs along it."""
+    windows, whole, indices = window_operands(op)
     if op.name == "tm_tensor.scatter":
-        missing = op.result.rank - (op.operands[0].rank - 1)
-        return [None if d < missing else d - missing + 1 for d in range(op.result.rank)]
-    windows, whole = (op.result, op.operands[0]) if op.name == "tensor.gather" else op.operands[:2]
-    batch = op.operands[-1].rank - 1
+        missing = whole.rank - (windows.rank - 1)
+        return [None if d < missing else d - missing + 1 for d in range(whole.rank)]
+    batch = indices.rank - 1
     kept = [d for d in range(whole.rank) if windows.rank - batch == whole.rank or d not in op.attrs["dims"]]
     return [batch + kept.index(d) if d in kept else None for d in range(whole.rank)]
 
 
 def _coordinate(builder: Builder, indices: Value, row: Sequence[Value], column: int) -> Value:
-    entry = builder.extract(indices, [*row, column])
-    return entry if entry.type is INDEX else builder.scalar("arith.index_cast", entry, type=INDEX)
+    return as_index(builder, builder.extract(indices, [*row, column]))
 
 
 @pattern("tensor.gather")
@@ -104,9 +111,7 @@ def lower_scatter(op: Op, rewriter: Rewriter) -> Outcome:
 
     Otherwise each applies every update in order.
     """
-    updates, indices, dest = (
-        op.operands if op.name == "tm_tensor.scatter" else [op.operands[i] for i in (0, 2, 1)]
-    )
+    updates, dest, indices = window_operands(op)
     indexed, along = _indexed_dims(op), window_dims(op)
     window = [1 if source is None else rewriter.dim(updates, source) for source in along]
     batch, dest_sizes = rewriter.sizes(indices)[:-1], rewriter.sizes(dest)
