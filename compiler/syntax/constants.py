@@ -122,7 +122,8 @@ def read_dense(type: TensorType, span: Span) -> Dense:
     text = source.text[source.text.index("<", span.start) + 1 : span.end - 1].strip()
     if not text or text.startswith(("[", "//")):
         return _from_list(text, type, span)
-    return _from_data(_element_bytes(text, type.element, span), type, span)
+    _static_shape(type, span)
+    return literals.dense(type, _element_bytes(text, type.element, span))
 
 
 def read_resource(string: Span, type: TensorType, span: Span) -> Dense:

@@ -78,3 +78,9 @@ def test_constants_have_the_bits_that_upstream_gives_them(element, count):
     entries = numbers > 0 if element == "i1" else numbers.astype(int) if element[0] == "i" else numbers
     text = program(f"dense<{str(entries.tolist()).lower()}> : tensor<{count}x{element}>")
     assert value_of(mlir_opt(text)) == value_of(text) == value_of(mlir_opt(str(parse(text))))
+
+
+@pytest.mark.parametrize("count", [1, 2, 8, 9])
+def test_a_splat_of_true_is_no_packed_byte(count):
+    module = parse(program(f"dense<true> : tensor<{count}xi1>"))
+    assert module.entry().body.first.attrs["value"].splat == 1
