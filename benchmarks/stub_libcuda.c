@@ -3,6 +3,8 @@
 
 /* Set from Python. */
 void (*stub_on_launch)(unsigned programs, unsigned threads, CUstream stream, void **parameters);
+/* Read from Python. */
+_Atomic long stub_launches;
 
 #define IGNORED(name, ...) \
   CUresult name(__VA_ARGS__) { return CUDA_SUCCESS; }
@@ -39,6 +41,7 @@ CUresult cuPointerGetAttribute(void *out, CUpointer_attribute attribute, CUdevic
 }
 
 CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, void **parameters, void **extra) {
+  stub_launches++;
   if (stub_on_launch)
     stub_on_launch(config->gridDimX, config->blockDimX, config->hStream, parameters);
   return CUDA_SUCCESS;

@@ -1,4 +1,4 @@
-"""Short texts on disk, shared between processes. An entry that cannot be read or written is just absent."""
+"""Entries on disk, shared between processes. One that is damaged, or cannot be written, is just absent."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ from pathlib import Path
 
 import tilewright
 
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
+
 
 def digest(*parts: str) -> str:
     hashes = (hashlib.sha256(part.encode(errors="surrogatepass")).digest() for part in parts)
@@ -18,8 +20,8 @@ def digest(*parts: str) -> str:
 
 def _code_digest() -> str:
     walk = os.walk(Path(tilewright.__file__).parent, followlinks=True)
-    files = sorted(Path(top, name) for top, _, names in walk for name in names if name.endswith(".py"))
-    return digest(*(file.read_text(encoding="utf-8") for file in files))
+    files = (Path(top, name) for top, _, names in walk for name in names if name.endswith((".py", ".lark")))
+    return digest(*(file.read_text(encoding="utf-8") for file in sorted(files)))
 
 
 _CODE = _code_digest()  # now, and not at the first use, so that it describes the code that was imported
@@ -30,23 +32,30 @@ def folder() -> Path:
     return Path(os.environ.get("TILEWRIGHT_CACHE_DIR") or Path(caches, "tilewright"))
 
 
-def read(key: str) -> str | None:
+def read(key: str) -> bytes | None:
+    path = _path(key)
     try:
-        return _path(key).read_text(encoding="utf-8")
-    except (OSError, UnicodeDecodeError):
+        stored = path.read_bytes()
+    except OSError:
         return None
+    data = stored[_CHECKSUM_BYTES:]
+    return data if stored[:_CHECKSUM_BYTES] == _checksum(path, data) else None
 
 
-def write(key: str, text: str) -> None:
-    """A reader sees the whole text or none of it."""
+def write(key: str, data: bytes) -> None:
+    """A reader sees the whole entry or none of it."""
     path = _path(key)
     with contextlib.suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)  # entries hold code
         with tempfile.TemporaryDirectory(dir=path.parent) as drafts:
             draft = Path(drafts, path.name)
-            draft.write_text(text, encoding="utf-8")
+            draft.write_bytes(_checksum(path, data) + data)
             draft.replace(path)
 
 
 def _path(key: str) -> Path:
-    return folder() / f"{digest(_CODE, key)}.txt"
+    return folder() / digest(_CODE, key)
+
+
+def _checksum(path: Path, data: bytes) -> bytes:
+    return hashlib.sha256(path.name.encode() + data).digest()

@@ -8,7 +8,7 @@ from functools import cached_property
 from tilewright.codegen.program import Program, generate
 from tilewright.compiler.assumptions import Assumptions
 from tilewright.compiler.collector import collector_paused
-from tilewright.compiler.diagnostics import CompileError, located
+from tilewright.compiler.diagnostics import CompileError, Source, located
 from tilewright.compiler.ir.core import Block, Op
 from tilewright.compiler.ir.ops import Function
 from tilewright.compiler.passes.normalize import normalize
@@ -46,7 +46,7 @@ class Compilation:
         source = read_source(source)
         module = read_module(source, lenient=True)
         script = None if transform is None else read_source(transform)
-        self._texts = [source.text, *([script.text] if script else [])]
+        self._sources = [source, *([script] if script else [])]
         self.original = module.entry(entry)
         self.module = module.clone()
         apply_transforms(self.module, read_module(script) if script else None)
@@ -60,7 +60,7 @@ class Compilation:
         block.insert(function)
         self.module = self._source_module = Module(Op("builtin.module", regions=[block]))
         self.original = self.function = function
-        self._texts = [print_op(function)]
+        self._sources = [Source("", print_op(function))]
         return self
 
     @cached_property
@@ -78,7 +78,8 @@ class Compilation:
 
     @cached_property
     def fingerprint(self) -> str:
-        return digest(*self._texts, str(self.module.functions.index(self.function)))
+        position = self.module.functions.index(self.function)
+        return digest(*(source.digest for source in self._sources), str(position))
 
     def lower(self, assumptions: Assumptions, target: Target, after_pass: AfterPass | None = None) -> Lowered:
         with located(self.function.span), collector_paused():

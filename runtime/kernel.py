@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import threading
 import weakref
 from collections.abc import Hashable, Sequence
 from functools import cached_property
@@ -38,6 +39,7 @@ from tilewright.runtime.variants import Request, Variants
 _REMEMBERED_SIGNATURES = 1024
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _KERNELS: weakref.WeakSet[Kernel] = weakref.WeakSet()
+_KERNELS_LOCK = threading.Lock()
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 
 
@@ -76,7 +78,8 @@ def _is_sharded(args: Sequence[Any]) -> bool:
 
 
 def kernel_with(key: str) -> Kernel:
-    return next(kernel for kernel in list(_KERNELS) if kernel.key == key)
+    with _KERNELS_LOCK:
+        return next(kernel for kernel in _KERNELS if kernel.key == key)
 
 
 class Kernel:
@@ -100,7 +103,8 @@ class Kernel:
         self._parts: dict[tuple[int, int], tuple[Axis, Kernel] | None] = {}
         self.key = digest(compilation.fingerprint, repr(target), repr(tune))
         """Kernels with one key do the same, in any process."""
-        _KERNELS.add(self)
+        with _KERNELS_LOCK:
+            _KERNELS.add(self)
         self._seen: dict[Hashable, tuple[Host, torch.device]] = {}
 
     def __repr__(self) -> str:

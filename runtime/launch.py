@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 import torch
 
 from tilewright.codegen.program import Program
-from tilewright.compiler.diagnostics import ExecutionError
+from tilewright.compiler.diagnostics import CompileError, Error, ExecutionError
 from tilewright.compiler.ir.attributes import Dense
 from tilewright.compiler.schedule.target import Target, target_named
 from tilewright.runtime import triton_api
@@ -181,10 +181,12 @@ def target_of(device: torch.device) -> Target:
     if device.type != "cuda":
         return target_named(DEFAULT_TARGET)
     gpu: Any = torch.cuda.get_device_properties(device)
+    name = gpu.gcnArchName.partition(":")[0] if torch.version.hip else f"sm_{gpu.major}{gpu.minor}"
+    try:
+        model = dataclasses.replace(target_named(name), sms=gpu.multi_processor_count)
+    except CompileError:
+        help = "tilewright runs on NVIDIA GPUs from sm_80 (A100) up, and on AMD's gfx942"
+        raise Error(f"this GPU is not supported: {gpu.name} ({name})", help=help) from None
     if torch.version.hip:
-        model = target_named(gpu.gcnArchName.partition(":")[0])
-        return dataclasses.replace(model, sms=gpu.multi_processor_count)
-    model = target_named(f"sm_{gpu.major}{gpu.minor}")
-    return dataclasses.replace(
-        model, sms=gpu.multi_processor_count, shared_bytes=gpu.shared_memory_per_block_optin
-    )
+        return model
+    return dataclasses.replace(model, shared_bytes=gpu.shared_memory_per_block_optin)

@@ -138,7 +138,7 @@ def explain(
         function=symbol,
         target=target,
         model=model,
-        launches=trace.launches,
+        launches=trace.launches(),
         scratch_bytes=sum(storage.nbytes() for storage in trace.storages - given),
         least_bytes=sum(map(_footprint, _tensors([*trace.args, *results]))),
         refusals=list(dict.fromkeys(refusals)),
@@ -150,7 +150,7 @@ def early_launches(loaded: LoadedProgram, args: Sequence[Any], target: Target) -
     """The launches of a call, as far as they are quick to find."""
     trace = _Trace(loaded, args, target, limit=_EARLY_LAUNCHES)
     trace.run()
-    return trace.launches
+    return trace.launches()
 
 
 class _Enough(Exception):
@@ -162,9 +162,9 @@ class _Trace:
         self, loaded: LoadedProgram, args: Sequence[Any], target: Target, limit: int | None = None
     ) -> None:
         self._loaded, self._target, self._limit = loaded, target, limit
-        self._compiled: dict[str, Launch] = {}
+        self._calls: dict[str, triton_api.KernelCall] = {}  # the first of each kernel
+        self._launches: list[tuple[str, int, int]] = []  # the kernel, its programs and its traffic
         self.args = [_meta_twin(arg) if isinstance(arg, torch.Tensor) else arg for arg in args]
-        self.launches: list[Launch] = []
         self.storages: set[torch.UntypedStorage] = set()
         self.approximate = False
 
@@ -179,6 +179,15 @@ class _Trace:
             if not self.approximate:
                 raise
             return ()  # the made-up contents led to impossible sizes
+
+    def launches(self) -> list[Launch]:
+        """Compiles the kernels that `run` came to."""
+        compiled = triton_api.compile_all(list(self._calls.values()), self._target)
+        kernels = {name: self._describe(name, each) for name, each in zip(self._calls, compiled, strict=True)}
+        return [
+            dataclasses.replace(kernels[name], grid=(programs,), traffic_bytes=traffic)
+            for name, programs, traffic in self._launches
+        ]
 
     def constants(self) -> list[torch.Tensor]:
         return [self._loaded.constants.tensor(c, _META) for c in self._loaded.program.constants.values()]
@@ -201,23 +210,17 @@ class _Trace:
     ) -> None:
         if programs <= 0:
             return
-        name = kernel.__name__
-        if name not in self._compiled:
-            self._compiled[name] = self._compile(kernel, args, options)
+        self._calls.setdefault(kernel.__name__, (kernel, args, options))
         self.storages.update(tensor.untyped_storage() for tensor in _tensors(args))
         views = {(t.untyped_storage(), t.storage_offset()): _footprint(t) for t in _tensors(args)}
-        launch = dataclasses.replace(
-            self._compiled[name], grid=(programs,), traffic_bytes=sum(views.values())
-        )
-        self.launches.append(launch)
-        if len(self.launches) == self._limit:
+        self._launches.append((kernel.__name__, programs, sum(views.values())))
+        if len(self._launches) == self._limit:
             raise _Enough
 
-    def _compile(self, kernel: JitFunction, args: Sequence[Any], options: dict[str, Any]) -> Launch:
-        compiled = triton_api.compile_for(kernel, args, options, self._target)
-        generated = self._loaded.program.kernels[kernel.__name__]
+    def _describe(self, name: str, compiled: triton_api.CompiledKernel) -> Launch:
+        generated = self._loaded.program.kernels[name]
         return Launch(
-            name=kernel.__name__,
+            name=name,
             grid=(),
             num_warps=compiled.metadata.num_warps,
             ops=tuple(generated.dispatch.ops),

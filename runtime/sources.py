@@ -29,5 +29,4 @@ def read_source(source: SourceLike) -> Source:
 
 def read_module(source: SourceLike, lenient: bool = False) -> Module:
     """If `lenient`, an unsupported function is an error only once it is asked for."""
-    source = read_source(source)
-    return parse(source.text, source.name, lenient=lenient)
+    return parse(read_source(source), lenient=lenient)

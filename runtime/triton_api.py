@@ -8,30 +8,40 @@ from __future__ import annotations
 import functools
 import hashlib
 import linecache
+import os
 import re
+import struct
 import subprocess
-import tempfile
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import triton
+import triton.language as tl
 from triton._C.libtriton import get_cache_invalidating_env_vars
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas
 from triton.compiler import ASTSource, make_backend
-from triton.runtime.jit import create_function_from_signature
+from triton.runtime.cache import triton_key
+from triton.runtime.interpreter import InterpretedFunction
+from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from tilewright.compiler.diagnostics import CompileError, Error
 
 JitFunction = Any
 """What `@triton.jit` returns."""
 CompiledKernel = Any
+KernelCall = tuple[JitFunction, Sequence[Any], Mapping[str, Any]]
+"""A kernel, its arguments and its options."""
 
 LOCK = threading.RLock()
 """The interpreter patches `triton.language` for the whole process, so nothing may compile while it runs."""
 
+_MOST_THREADS = 8
+_ELF_HEADER = struct.Struct("<4s28xQQ6xHHHH")
+_A_CACHE = "a cache folder that it can write to and that has room: TRITON_CACHE_DIR names another"
 _GLOBAL_ACCESS = {
     "cuda": re.compile(r"\b(ld|st)\.global\S*?(?:\.v(\d))?\.[bsuf](\d+)\s"),
     "hip": re.compile(r"\b(?:global|buffer)_(load|store)_(?:[us]?(byte|short)|dword(?:x(\d))?)"),
@@ -71,6 +81,9 @@ def load(source: str) -> dict[str, Any]:
     namespace: dict[str, Any] = {"__name__": name}
     with LOCK:
         exec(compile(source, filename, "exec", dont_inherit=True), namespace)
+        for name, value in namespace.items():
+            if isinstance(value, InterpretedFunction):  # TRITON_INTERPRET is set, for the user's own kernels
+                namespace[name] = JITFunction(value.fn, **value.kwargs)
     return namespace
 
 
@@ -78,23 +91,86 @@ def compile_for(
     kernel: JitFunction, args: Sequence[Any], options: Mapping[str, Any], target: Gpu
 ) -> CompiledKernel:
     """Compile what `kernel[grid](*args, **options)` would on `target`. Meta tensors will do."""
+    return compile_all([(kernel, args, options)], target)[0]
+
+
+def compile_all(calls: Sequence[KernelCall], target: Gpu) -> list[CompiledKernel]:
+    """As `compile_for`, several at a time: Triton's passes and its assembler run without the GIL."""
     require_known(target)
-    gpu = _gpu_target(target)
-    options = {k: v for k, v in options.items() if gpu.backend == "cuda" or k not in _CUDA_OPTIONS}
+    if isinstance(tl.sum, InterpretedFunction):
+        help = "unset it: tilewright interprets calls on CPU tensors without it"
+        raise Error(
+            "Triton cannot compile for a GPU, because it was imported with TRITON_INTERPRET set", help=help
+        )
     with LOCK:
+        jobs = [_Job(*call, _gpu_target(target)) for call in calls]
+        if len(jobs) > 1:
+            with ThreadPoolExecutor(min(_MOST_THREADS, len(os.sched_getaffinity(0)))) as pool:
+                found = list(pool.map(_Job.unless_damaged, jobs))
+        else:
+            found = [job.unless_damaged() for job in jobs]
+        return [job.afresh() if kernel is None else kernel for job, kernel in zip(jobs, found, strict=True)]
+
+
+class _Source(ASTSource):  # type: ignore[misc]
+    _front_end = threading.Lock()  # `ast.parse` is not safe in threads
+
+    def make_ir(self, *args: Any) -> Any:
+        with self._front_end:
+            return super().make_ir(*args)
+
+
+class _Job:
+    def __init__(
+        self, kernel: JitFunction, args: Sequence[Any], options: Mapping[str, Any], gpu: GPUTarget
+    ) -> None:
+        options = {k: v for k, v in options.items() if gpu.backend == "cuda" or k not in _CUDA_OPTIONS}
         backend = make_backend(gpu)
         bind = create_function_from_signature(kernel.signature, kernel.params, backend)
         parsed, signature, constants, attrs = kernel._pack_args(backend, options, *bind(*args, **options))
         # For AMD, Triton would assume that every later buffer is under 2 GB because these are.
         attrs = {path: [a for a in facts if a[0] != "tt.pointer_range"] for path, facts in attrs.items()}
+        self._source, self._gpu, self._options = (
+            _Source(kernel, signature, constants, attrs),
+            gpu,
+            vars(parsed),
+        )
+        # Both are remembered, and each thread would otherwise parse the kernel and hash Triton's library.
+        self._source.hash()
+        triton_key()
+
+    def unless_damaged(self) -> CompiledKernel | None:
+        """Triton trusts what it finds in its cache, and a crash can leave a file there empty or cut short."""
         try:
-            return triton.compile(ASTSource(kernel, signature, constants, attrs), gpu, parsed.__dict__)
+            compiled = self._compile()
+        except (ValueError, KeyError):
+            return None
+        return compiled if all(compiled.asm.values()) and _is_whole_elf(compiled.kernel) else None
+
+    def afresh(self) -> CompiledKernel:
+        with triton.knobs.compilation.scope():
+            triton.knobs.compilation.always_compile = True
+            return self._compile()
+
+    def _compile(self) -> CompiledKernel:
+        name, gpu = self._source.name, self._gpu
+        try:
+            return triton.compile(self._source, gpu, self._options)
         except (triton.TritonError, RuntimeError) as error:
-            message = f"Triton cannot compile {kernel.__name__} for {gpu.backend} {gpu.arch}: {error}"
-            raise CompileError(message) from error
+            raise CompileError(
+                f"Triton cannot compile {name} for {gpu.backend} {gpu.arch}: {error}"
+            ) from error
         except OSError as error:
-            help = "TRITON_CACHE_DIR must name a folder that can be written"
-            raise Error(f"Triton cannot compile {kernel.__name__}: {error}", help=help) from error
+            raise Error(f"Triton cannot compile {name}: {error}", help=f"it needs {_A_CACHE}") from error
+
+
+def _is_whole_elf(binary: bytes) -> bool:
+    """Whether the file reaches the end of both its tables, one of which comes last."""
+    if len(binary) < _ELF_HEADER.size:
+        return False
+    magic, segments_at, sections_at, segment, segments, section, sections = _ELF_HEADER.unpack_from(binary)
+    end = max(segments_at + segment * segments, sections_at + section * sections)
+    return bool(magic == b"\x7fELF" and len(binary) >= end)
 
 
 def require_known(target: Gpu) -> None:
@@ -139,11 +215,8 @@ def resources(compiled: CompiledKernel) -> Resources:
 
 
 def _cuda_usage(compiled: CompiledKernel) -> tuple[int, int, list[tuple[str, int]]]:
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
-        cubin.write(compiled.asm["cubin"])
-        cubin.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name]
-        usage = subprocess.check_output(command, text=True)
+    cubin = next(path for path in compiled.metadata_group.values() if path.endswith(".cubin"))
+    usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
     registers, stack = re.findall(r"REG:(\d+) STACK:(\d+)", usage)[0]
     # libdevice's own tables (sin, cos) are read through ld.global.nc, which Triton never emits for a tensor.
     ptx = assembly(compiled).replace("ld.global.nc", "")
@@ -170,6 +243,8 @@ def active_driver() -> Any:
     """Triton's driver for the GPUs of this machine."""
     try:
         return triton.runtime.driver.active
+    except AssertionError as error:  # how it says that there is no libcuda.so
+        raise Error(f"Triton cannot find the GPU's driver: {error}") from error
     except (RuntimeError, OSError, subprocess.CalledProcessError) as error:
         raise _no_launcher(error) from error
 
@@ -188,13 +263,16 @@ def direct_launcher(compiled: CompiledKernel) -> tuple[Callable[..., None], int,
             f"{error.required}, against a limit of {error.limit}",
             help="use smaller tiles, or leave `target` unset to schedule for the GPU in use",
         ) from None
-    except (OSError, subprocess.CalledProcessError) as error:
+    except (RuntimeError, OSError, subprocess.CalledProcessError) as error:
+        if isinstance(error, RuntimeError) and "C compiler" not in str(error):
+            raise
         raise _no_launcher(error) from error
+    compiled.asm.clear()  # the text of each stage, which is most of a kernel's memory
     return run, compiled.function, compiled.packed_metadata
 
 
 def _no_launcher(cause: Exception) -> Error:
     return Error(
         f"Triton cannot build its GPU launcher: {cause}",
-        help="it needs a C compiler (gcc or clang on PATH, or named by CC) and Python's headers",
+        help=f"it needs a C compiler (gcc or clang on PATH, or set CC), Python's headers, and {_A_CACHE}",
     )

@@ -15,9 +15,10 @@ from tilewright.compiler.assumptions import Assumptions
 from tilewright.compiler.diagnostics import CompileError, ExecutionError, Refusal
 from tilewright.compiler.schedule.target import Target, candidates, fallbacks
 from tilewright.runtime import cache, launch, triton_api, tuning
-from tilewright.runtime.compilation import Compilation, program_of
+from tilewright.runtime.compilation import Compilation
 from tilewright.runtime.launch import Constants, LoadedProgram
 from tilewright.runtime.report import early_launches
+from tilewright.runtime.stored_programs import StoredPrograms
 
 _FITTED, _TUNED = "fitted", "tuned"
 
@@ -55,7 +56,7 @@ class Variants:
 
     def __init__(self, compilation: Compilation, tune: bool) -> None:
         self._compilation, self._tune = compilation, tune
-        self._constants = Constants()
+        self._programs, self._constants = StoredPrograms(compilation), Constants()
         self._generated: dict[tuple[Assumptions, Target], Variant] = {}
         self._decisions: dict[tuple[str, Assumptions, Target], Target] = {}
         self._lock = threading.RLock()
@@ -64,9 +65,9 @@ class Variants:
     def get(self, assumptions: Assumptions, model: Target) -> Variant:
         with self._lock:
             if (variant := self._generated.get((assumptions, model))) is None:
-                lowered = self._compilation.lower(assumptions, model)
-                loaded = LoadedProgram(program_of(lowered), self._constants)
-                variant = self._generated[assumptions, model] = Variant(loaded, lowered.refusals)
+                program, refusals = self._programs.get(assumptions, model)
+                loaded = LoadedProgram(program, self._constants)
+                variant = self._generated[assumptions, model] = Variant(loaded, refusals)
             return variant
 
     def model_for_call(self, request: Request) -> Target:
@@ -146,13 +147,13 @@ class Variants:
         if (model := self._decisions.get(question)) is None:
             stored = cache.read(self._key(kind, request))
             models = (*candidates(request.target), *fallbacks(request.target))
-            if model := next((each for each in models if repr(each) == stored), None):
+            if model := next((each for each in models if repr(each).encode() == stored), None):
                 self._decisions[question] = model
         return model
 
     def _remembered(self, kind: str, request: Request, model: Target) -> Target:
         self._decisions[kind, request.assumptions, request.target] = model
-        cache.write(self._key(kind, request), repr(model))
+        cache.write(self._key(kind, request), repr(model).encode())
         return model
 
     def _key(self, kind: str, request: Request) -> str:

@@ -23,13 +23,16 @@ _SPLIT = re.compile(r"// -----[ \t\r]*$", re.MULTILINE)
 _FUNCTION_NAME = re.compile(r"^[^/\n]*?\bfunc\s+(?:\w+\s+)?@([\w$.\-]+)", re.MULTILINE)
 
 
-def parse(text: str, name: str = "<string>", *, lenient: bool = False) -> Module:
-    """Reads a whole file, `// -----` chunks and all. `name` is what errors call it.
+def parse(text: str | Source, name: str = "<string>", *, lenient: bool = False) -> Module:
+    """Reads a whole file, `// -----` chunks and all. `name` is what errors call a `str`.
 
     If `lenient`, a function that is invalid or out of scope is left out with its callers, and its error
     waits until `Module.entry` is asked for one of them.
     """
-    return _read(_chunks(Source(name, text.removeprefix("\ufeff"))), lenient)
+    source = text if isinstance(text, Source) else Source(name, text)
+    if source.text.startswith("\ufeff"):
+        source = Source(source.name, source.text[1:])
+    return _read(_chunks(source), lenient)
 
 
 def _chunks(source: Source) -> list[Span]:

@@ -172,14 +172,14 @@ def test_every_command_refuses_an_architecture_that_triton_lacks(cli, command):
     assert "knows no GPU sm_99" in cli(command, SOFTMAX, "--target", "sm_99", status=1).err
 
 
-@pytest.mark.parametrize("size", [2**58, f"{2**40}x{2**40}"])
+@pytest.mark.parametrize("size", [2**29, 2**40])
 def test_a_result_too_large_for_memory_is_an_error(cli, size):
-    source = f"""
-        func.func @f() -> tensor<{size}xf32> {{
-          %empty = tensor.empty() : tensor<{size}xf32>
-          return %empty : tensor<{size}xf32>
-        }}"""
-    assert "do not fit in memory" in cli("run", "-", stdin=source, status=1).err
+    source = """
+        func.func @f(%n: index) -> tensor<?x?xf32> {
+          %empty = tensor.empty(%n, %n) : tensor<?x?xf32>
+          return %empty : tensor<?x?xf32>
+        }"""
+    assert "do not fit in memory" in cli("run", "-", "--input", size, stdin=source, status=1).err
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs there to be no GPU")

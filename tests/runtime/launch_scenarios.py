@@ -1,5 +1,6 @@
 """Run by `test_launch.py` in a process of its own: calls take the GPU's path, into a stub driver."""
 
+import copy
 import ctypes
 import dataclasses
 import json
@@ -26,7 +27,8 @@ compiled, launches = [], []
 
 
 def direct_launcher(kernel, original=triton_api.direct_launcher):
-    compiled.append(kernel)
+    compiled.append(copy.copy(kernel))
+    compiled[-1].asm = dict(kernel.asm)
     return original(kernel)
 
 
@@ -104,11 +106,20 @@ def too_much_shared_memory():
     tw.compile(EXAMPLES / "tiled_matmul.mlir")(torch.ones(200, 96), torch.ones(96, 150))
 
 
-def no_c_compiler():
-    os.environ.update(
-        CC=os.path.join(sys.argv[1], "no-such-cc"), TRITON_CACHE_DIR=os.path.join(sys.argv[1], "cold")
-    )
+def without_c_compiler(**environment):
+    os.environ.pop("CC", None)
+    os.environ.update(environment, TRITON_CACHE_DIR=os.path.join(sys.argv[1], "cold"))
     getattr(getattr(triton.runtime.build, "_find_compiler", None), "cache_clear", lambda: None)()
+
+
+def no_c_compiler_for_a_later_kernel():
+    """Triton 3.6 builds a launcher for each signature, and 3.8 one for all."""
+    without_c_compiler(PATH=sys.argv[1])
+    tw.compile(ADD)(torch.ones(3, 4), torch.ones(3, 4))
+
+
+def no_c_compiler():
+    without_c_compiler(CC=os.path.join(sys.argv[1], "no-such-cc"))
     triton.runtime.driver._active, triton.runtime.driver._default = None, None
     sys.modules["triton.runtime.driver"]._create_driver = triton.backends.backends["nvidia"].driver
     tw.compile(ADD)(torch.ones(3, 4), torch.ones(3, 4))
@@ -135,6 +146,7 @@ SCENARIOS = (
     empty,
     contradictory,
     too_much_shared_memory,
+    no_c_compiler_for_a_later_kernel,
     no_c_compiler,
 )
 print(json.dumps({scenario.__name__: outcome(scenario) for scenario in SCENARIOS}))

@@ -102,9 +102,9 @@ def test_a_sweep_of_sizes_shares_variants_and_remembers_few_signatures(device, g
     assert len(kernel._seen) <= 8
 
 
-def test_threads_share_one_variant(device, generated):
-    kernel, inputs = tw.compile(SOFTMAX), torch.randn(8, 4, 16, device=device)
-    with ThreadPoolExecutor(4) as pool:
+def test_eight_threads_share_one_variant(device, generated):
+    kernel, inputs = tw.compile(SOFTMAX), torch.randn(32, 4, 16, device=device)
+    with ThreadPoolExecutor(8) as pool:
         results = list(pool.map(kernel, inputs))
     torch.testing.assert_close(torch.stack(results), inputs.softmax(2))
     assert len(generated) == 1

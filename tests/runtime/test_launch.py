@@ -70,3 +70,8 @@ def test_an_empty_grid_is_skipped(seen):
 def test_errors_come_before_any_launch(seen, scenario, message):
     assert message in seen[scenario]["error"]
     assert seen[scenario]["launches"] == []
+
+
+def test_a_kernel_that_needs_its_own_launcher_asks_for_a_c_compiler(seen):
+    outcome = seen["no_c_compiler_for_a_later_kernel"]
+    assert outcome["launches"] or "needs a C compiler" in outcome["error"]

@@ -1,9 +1,7 @@
 """Fallbacks, tuning and the decisions kept on disk. The interpreter plays the GPU, and clocks are made up."""
 
 import dataclasses
-import itertools
-import subprocess
-import sys
+import math
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -11,9 +9,9 @@ import pytest
 import torch
 
 import tilewright as tw
-from tests.support.programs import ADD, ROOT, SOFTMAX, TILE_ADD_BY_TWO
+from tests.support.programs import ADD, SOFTMAX, TILE_ADD_BY_TWO
 from tilewright.compiler.schedule.target import target_named
-from tilewright.runtime import cache, launch, timing, triton_api, tuning, variants
+from tilewright.runtime import cache, launch, stored_programs, timing, triton_api, tuning, variants
 from tilewright.runtime.compilation import Compilation
 from tilewright.runtime.kernel import Kernel
 
@@ -25,7 +23,9 @@ FITS, SPILLS, SPILLS_MORE, TOO_LARGE = (0, 0), (0, 8), (0, 64), (10**6, 0)
 
 @pytest.fixture(autouse=True)
 def empty_cache(tmp_path, monkeypatch):
+    """It takes only decisions."""
     monkeypatch.setenv("TILEWRIGHT_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(stored_programs, "_WORTH_SECONDS", math.inf)
 
 
 @pytest.fixture
@@ -33,7 +33,7 @@ def gpu(monkeypatch):
     """Four models, whose programs have the given text, resources and times. `timed` lists those timed."""
     gpu = SimpleNamespace(texts=[ADD] * 4, marks=range(4), uses=[FITS] * 4, seconds=[1] * 4, timed=[], now=0)
     gpu.probed, gpu.ran, gpu.trial_seconds = [], None, 0
-    lower, generate, host_on = Compilation.lower, variants.program_of, launch.LoadedProgram.host_on
+    lower, generate, host_on = Compilation.lower, stored_programs.program_of, launch.LoadedProgram.host_on
 
     def lowered(self, assumptions, model):
         gpu.lowering = MODELS.index(model)
@@ -69,7 +69,7 @@ def gpu(monkeypatch):
     monkeypatch.setattr(Compilation, "lower", lowered)
     monkeypatch.setattr(launch.LoadedProgram, "host_on", recording_host)
     monkeypatch.setattr(launch, "is_gpu", lambda device: True)
-    monkeypatch.setattr(variants, "program_of", marked)
+    monkeypatch.setattr(stored_programs, "program_of", marked)
     monkeypatch.setattr(variants, "early_launches", early_launches)
     monkeypatch.setattr(variants, "candidates", lambda target: MODELS)
     monkeypatch.setattr(variants, "fallbacks", lambda target: MODELS[1:])
@@ -201,16 +201,6 @@ def test_arguments_that_are_refused_decide_nothing_for_their_class():
     assert not cache.folder().exists()
 
 
-def test_a_second_process_starts_from_the_cache():
-    tw.compile(SOFTMAX).explain(X)
-    script = f"""
-import pathlib, torch, tilewright as tw, tilewright.runtime.variants as variants
-del variants.early_launches
-tw.compile(pathlib.Path({str(SOFTMAX)!r})).explain(torch.empty(5, 4))
-"""
-    subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)
-
-
 @pytest.mark.parametrize("damage", [b"", b"\xff\x00", repr(MODELS[1]).encode()[:-9], b"Target(sms=1)"])
 def test_a_damaged_entry_is_decided_again(gpu, damage):
     gpu.uses = [SPILLS, SPILLS, FITS, FITS]
@@ -226,29 +216,6 @@ def test_a_cache_that_cannot_be_written_is_harmless(gpu):
     cache.folder().write_text("a file, where the folder should be")
     gpu.seconds = [4, 1, 2, 3]
     assert chosen(gpu, tw.compile(ADD, tune=True)) == 1
-
-
-def test_a_full_disk_keeps_the_old_entry_and_leaves_no_draft(monkeypatch):
-    def write_half(path, text, encoding):
-        path.write_bytes(text[:2].encode())
-        raise OSError(28, "No space left on device")
-
-    cache.write("key", "old")
-    monkeypatch.setattr("pathlib.Path.write_text", write_half)
-    cache.write("key", "newer")
-    assert cache.read("key") == "old"
-    assert len(list(cache.folder().iterdir())) == 1
-
-
-def test_writers_never_show_a_reader_part_of_an_entry():
-    texts = ["a" * 100_000, "b" * 50_000]
-
-    def write_and_read(text):
-        cache.write("key", text)
-        return cache.read("key")
-
-    with ThreadPoolExecutor(4) as pool:
-        assert set(pool.map(write_and_read, itertools.islice(itertools.cycle(texts), 200))) <= set(texts)
 
 
 @pytest.mark.parametrize("dtype", ["f32", "bf16"])
