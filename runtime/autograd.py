@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch.autograd import forward_ad
+from torch.autograd.function import _SingleLevelFunction
+from torch.utils._pytree import tree_leaves
 
 from tilewright.compiler.autodiff.derivative import Derivative
 from tilewright.compiler.diagnostics import ArgumentError
@@ -57,8 +62,22 @@ class Gradient:
         return self._backwards[key]
 
     def record(self, args: Sequence[Any]) -> Sequence[Any]:
-        results: Sequence[Any] = _Call.apply(self, *args)
+        is_transformed = torch._C._are_functorch_transforms_active()
+        call: Any = _TransformedCall if is_transformed else _Call
+        with enable_single_level_autograd_function() if is_transformed else contextlib.nullcontext():
+            results: Sequence[Any] = call.apply(self, *args)
         return results[: len(self._kernel.function.returned)]
+
+
+def _saved(ctx: Any, gradient: Gradient, args: Sequence[Any], results: Sequence[Any]) -> tuple[Any, ...]:
+    ctx.gradient = gradient
+    ctx.scalars = [None if torch.is_tensor(arg) else arg for arg in args]
+    ctx.save_for_backward(*filter(torch.is_tensor, args), *(results[i] for i in gradient.saved))
+    ctx.mark_non_differentiable(
+        *(r for i, r in enumerate(results) if torch.is_tensor(r) and i not in gradient.varying)
+    )
+    ctx.set_materialize_grads(False)
+    return tuple(results)
 
 
 class _Call(torch.autograd.Function):
@@ -69,14 +88,7 @@ class _Call(torch.autograd.Function):
             r.detach() if torch.is_tensor(r) and r._base is not None else r
             for r in gradient.forward.results(args)
         ]
-        ctx.gradient = gradient
-        ctx.scalars = [None if torch.is_tensor(arg) else arg for arg in args]
-        ctx.save_for_backward(*filter(torch.is_tensor, args), *(results[i] for i in gradient.saved))
-        ctx.mark_non_differentiable(
-            *(r for i, r in enumerate(results) if torch.is_tensor(r) and i not in gradient.varying)
-        )
-        ctx.set_materialize_grads(False)
-        return tuple(results)
+        return _saved(ctx, gradient, args, results)
 
     @staticmethod
     def backward(ctx: Any, *given: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
@@ -92,3 +104,18 @@ class _Call(torch.autograd.Function):
             else {}
         )
         return None, *map(found.get, range(len(args)))
+
+
+class _TransformedCall(_SingleLevelFunction):
+    """What the op records for one level of `torch.func`. The levels around it then see the op again."""
+
+    @staticmethod
+    def forward(ctx: Any, gradient: Gradient, *args: Any) -> tuple[Any, ...]:
+        with (
+            torch.enable_grad(),
+            forward_ad._set_fwd_grad_enabled(True),
+            torch._C._AutoDispatchBelowAutograd(),
+        ):
+            return _saved(ctx, gradient, args, tree_leaves(gradient.forward.op(*args)))
+
+    backward = staticmethod(_Call.backward)

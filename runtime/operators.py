@@ -16,6 +16,7 @@ from tilewright.compiler.ir.affine import Atom, Call, Expr
 from tilewright.compiler.ir.core import Value
 from tilewright.compiler.ir.types import I1
 from tilewright.runtime.arguments import checked_arguments, device_of, torch_dtype
+from tilewright.runtime.batching import call_batched
 
 if TYPE_CHECKING:
     from tilewright.runtime.kernel import Kernel
@@ -59,6 +60,9 @@ def _define(name: str, kernel: Kernel) -> None:
         with torch._C._AutoDispatchBelowAutograd():
             return kernel.op(*args)
 
+    def with_batches(info: Any, dims: Sequence[int | None], *args: Any) -> tuple[Any, int]:
+        return returned(call_batched(kernel, info.batch_size, dims, args)), 0
+
     parameters = ", ".join(f"{_schema_type(arg)} arg{arg.position}" for arg in function.args)
     schema = f"{name}({parameters}) -> ({', '.join('Tensor' for _ in function.returned)})"
     _LIBRARY.define(schema, tags=[torch.Tag.pt2_compliant_tag])  # type: ignore[no-untyped-call]
@@ -67,6 +71,7 @@ def _define(name: str, kernel: Kernel) -> None:
     torch.library.register_fake(
         f"{NAMESPACE}::{name}", lambda *args: returned(_fake_results(kernel, args)), lib=_LIBRARY
     )
+    torch.library.register_vmap(f"{NAMESPACE}::{name}", with_batches, lib=_LIBRARY)
 
 
 def _schema_type(arg: Value) -> str:

@@ -16,43 +16,68 @@ from torch.utils._pytree import tree_leaves
 
 from tilewright.compiler.diagnostics import CompileError
 from tilewright.compiler.ir.attributes import Dense
+from tilewright.compiler.ir.types import F64
 from tilewright.compiler.syntax.module import Module
 from tilewright.compiler.syntax.parser import parse
 from tilewright.runtime.backend import decompositions
+from tilewright.runtime.backend.dynamic_sizes import Dynamic, Examples, computed
 from tilewright.runtime.backend.lowering.emitter import Emitter, Spec, Tensor
 from tilewright.runtime.backend.lowering.function import Translation
-from tilewright.runtime.backend.nodes import is_tensor, op_name
-from tilewright.runtime.backend.placement import lowerable
+from tilewright.runtime.backend.nodes import example, is_size, is_tensor, op_name
+from tilewright.runtime.backend.placement import Placement, lowerable
 
 
-def export(function: Callable[..., Any], args: Sequence[Any]) -> Module:
+def export(function: Callable[..., Any], args: Sequence[Any], dynamic: Dynamic = False) -> Module:
     name = re.sub(r"\W", "", getattr(function, "__name__", type(function).__name__), flags=re.ASCII)
-    traced = _trace(function, args, name)
+    if any(isinstance(leaf, torch.Tensor) and leaf is not arg for arg in args for leaf in tree_leaves(arg)):
+        raise CompileError(f"cannot export {name}: pass each tensor as an argument of its own")
+    examples = Examples(args, dynamic)
+    traced = _trace(function, args, examples, name)
     graph = traced.graph
     placement = lowerable(graph)
     inputs = graph.find_nodes(op="placeholder")
     for node in graph.nodes:
-        if node.op == "call_function" and node not in placement.ours:
+        if (
+            node.op == "call_function"
+            and node not in placement.ours
+            and not _follows_from_sizes(node, placement)
+        ):
             reason = placement.reasons.get(node, "it has no lowering")
             help = "torch.compile can leave it to torch"
             raise CompileError(f"cannot export {name}, which calls {op_name(node)}: {reason}", help=help)
     translation = Translation(inputs, placement.symbols, placement.device)
     for node, parameter in zip(inputs, _tensor_parameters(function, args), strict=False):
         translation.tensors[node].value.name = parameter
+    examples.require_guards(translation.emitter, name)
     for node in graph.nodes:
         if node.op == "get_attr":
             constant = operator.attrgetter(node.target)(traced)
             translation.tensors[node] = _constant(translation.emitter, constant)
         elif node in placement.ours:
             translation.add(node)
+        elif isinstance(example(node), torch.SymFloat):
+            translation.tensors[node] = Tensor(
+                (), F64, computed(translation.emitter, example(node).node.expr).value
+            )
     results = tree_leaves(graph.output_node().args)
     if not results or not all(isinstance(result, Node) and is_tensor(result) for result in results):
         raise CompileError(f"cannot export {name}: it must return tensors, and nothing else")
+    if sizes := translation.emitter.size_arguments:
+        raise CompileError(
+            f"cannot export {name}: {sizes[0]} is not integer arithmetic on the arguments' sizes"
+        )
     module = translation.finish(name, [translation.tensors[result] for result in results])
     return parse(str(module), f"<{name}>")  # for the positions that errors point at
 
 
-def _trace(function: Callable[..., Any], args: Sequence[Any], name: str) -> GraphModule:
+def _follows_from_sizes(node: Node, placement: Placement) -> bool:
+    number = example(node)
+    if isinstance(number, torch.SymInt | torch.SymFloat):
+        return bool(number.node.expr.free_symbols <= placement.symbols.sources.keys())
+    return is_size(node)
+
+
+def _trace(function: Callable[..., Any], args: Sequence[Any], examples: Examples, name: str) -> GraphModule:
     def of_tensors(*tensors: torch.Tensor) -> list[Any]:
         given = iter(tensors)
         returned = function(*(next(given) if isinstance(arg, torch.Tensor) else arg for arg in args))
@@ -60,11 +85,10 @@ def _trace(function: Callable[..., Any], args: Sequence[Any], name: str) -> Grap
 
     def trace(traced: Callable[..., Any]) -> GraphModule:
         table = decompositions.for_export()
-        return make_fx(traced, table, tracing_mode="fake", _allow_non_fake_inputs=True)(*tensors)
+        return make_fx(traced, table, tracing_mode="symbolic", _allow_non_fake_inputs=True)(
+            *examples.tensors.values()
+        )
 
-    if any(isinstance(leaf, torch.Tensor) and leaf is not arg for arg in args for leaf in tree_leaves(arg)):
-        raise CompileError(f"cannot export {name}: pass each tensor as an argument of its own")
-    tensors = [arg.detach() for arg in args if isinstance(arg, torch.Tensor)]
     try:
         with torch.no_grad():
             # Decomposing can bring in-place ops of its own, and functionalising ops to decompose.
