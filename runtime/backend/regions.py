@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import os
-from collections.abc import Collection, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +11,7 @@ import torch
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Node
 
-from tilewright.compiler.diagnostics import Error, Source
+from tilewright.compiler.diagnostics import Source
 from tilewright.compiler.ir.types import I8, TensorType
 from tilewright.compiler.schedule.target import Target
 from tilewright.runtime.backend.graphs import Region
@@ -28,7 +25,6 @@ from tilewright.runtime.kernel import Kernel
 
 _REMEMBERED_KERNELS = 1024
 _OPS_IN_A_NAME = 3
-_MOST_THREADS = 8  # the part of a compilation that is Python leaves nothing for more to gain
 
 
 @dataclass(frozen=True)
@@ -83,23 +79,6 @@ def _call(nodes: Sequence[Node], results: Sequence[Node], placement: Placement, 
     ops = tuple(op_name(node) for node in nodes if kind_of(node) is not Kind.VIEW)
     region = Region(ops, text, _kernel(text, settings), tuple(examples))
     return Call(region, inputs, sizes, needs_device, results)
-
-
-def compile_together(regions: Iterable[Region], device: torch.device) -> None:
-    """At their first calls they would compile one by one. Most of Triton's work lets other threads run."""
-
-    def compile(region: Region) -> None:
-        # If the traced layouts cannot be compiled for, the call says so, or finds that its own can.
-        with torch.cuda.device(device if device.type == "cuda" else -1), contextlib.suppress(Error):
-            region.kernel.plan(*region.arguments)
-
-    distinct = {(region.kernel, _layouts(region.arguments)): region for region in regions}
-    with ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1)) as pool:
-        list(pool.map(compile, sorted(distinct.values(), key=lambda region: -len(region.ops))))
-
-
-def _layouts(arguments: Collection[Any]) -> tuple[Any, ...]:
-    return tuple((a.shape, a.stride()) if isinstance(a, torch.Tensor) else a for a in arguments)
 
 
 @functools.lru_cache(_REMEMBERED_KERNELS)
