@@ -44,8 +44,8 @@ VARIANTS = {
 
 _OPT_PASSES = [name for name in PASSES if name != "differentiate"]  # those that keep the results
 
-BUDGET = 1500
-"""The loads and stores that one run may make in the interpreter: about a second's worth."""
+BUDGET = 800
+"""The loads and stores that one run may make in the interpreter: about half a second's worth."""
 
 
 class Check(NamedTuple):

@@ -4,19 +4,21 @@ import re
 
 import torch
 
-from tests.fuzz.cases import HUGE, NotApplicable
+from tests.fuzz.cases import HUGE, NotApplicable, inexact_results
 from tests.fuzz.writer import listed, literal
 from tests.support.oracle import UpstreamError, run_upstream
 
 _NOT_LOWERED = re.compile(rf"{HUGE}|tm_tensor|tensor.gather|tensor.scatter")
-# It crashes on some dynamic reshapes, and takes any slice of a dimension of size 0 to be out of bounds.
-_ITS_OWN_FAULTS = re.compile(r"PLEASE submit a bug report|out-of-bounds: \d+ >= 0")
+# It crashes on some dynamic reshapes, and takes an empty slice at a tensor's end to be out of bounds.
+_ITS_OWN_FAULTS = re.compile(r"PLEASE submit a bug report|out-of-bounds: (\d+) >= (0|\1)\b")
 
 
 def upstream_results(text: str, function, args, like) -> list[torch.Tensor]:
     """`like` are the reference's results, for their types."""
     if found := _NOT_LOWERED.search(text):
         raise NotApplicable(f"upstream cannot run {found[0]}")
+    if inexact_results(text) and re.search(r"arith.addf .* : b?f16|softmax .*f16>", text):
+        raise NotApplicable("upstream rounds a narrow sum at every step, where tilewright holds it in f32")
     case = text.partition("module attributes")[0].replace("@main", "@case")
     models = [
         want if value.is_tensor else torch.empty((), dtype=getattr(torch, value.type.torch))
