@@ -165,6 +165,8 @@ def sampled_checks(
         return every_check(text, device)
     variants = _variants(text, device)
     turn = random.Random(seed).sample(variants, len(variants))
+    if schedules > 1 or seed % 4 == 0:  # only the smallest tiles bring out the loops and the online rewrites
+        turn.sort(key=lambda variant: variant != ("tiny" if "tiny" in variants else "cramped"))
     checks = [Check("run", variant) for variant in turn[:schedules]]
     if device == CPU and seed % 4 == 0:
         checks.insert(0, Check("passes", turn[0]))

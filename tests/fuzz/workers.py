@@ -20,7 +20,7 @@ def _serve(connection, work) -> None:
             for message in work(connection.recv()):
                 connection.send(message)
             connection.send(None)
-    except (EOFError, BrokenPipeError, KeyboardInterrupt):
+    except (EOFError, ConnectionError, KeyboardInterrupt):
         return
 
 
