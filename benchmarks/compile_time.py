@@ -1,10 +1,11 @@
 """Host costs, which need no GPU: the time from text to Triton source, and the time of a warm call."""
 
+import itertools
 import os
 import tempfile
 import time
 import timeit
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
@@ -18,9 +19,13 @@ from benchmarks import stub_driver
 from benchmarks.linalg_text import Shape, Tensor, einsum, function_text
 from benchmarks.workloads import BY_NAME
 from benchmarks.workloads.layers import rmsnorm, softmax
+from tilewright.codegen.standalone import standalone_module
 from tilewright.compiler.assumptions import Assumptions
 from tilewright.compiler.schedule.target import target_named
+from tilewright.runtime import triton_api
 from tilewright.runtime.compilation import DEFAULT_TARGET, Compilation
+
+Patterns = Annotated[list[str] | None, typer.Argument(help="Globs over the names of programs and rows.")]
 
 _CALLED = ("softmax", "rmsnorm", "layernorm")
 _CALLS = 200  # few, so that some repeat runs undisturbed on a busy machine
@@ -98,24 +103,42 @@ def call_seconds(call: Callable[[], object]) -> float:
     return min(timeit.repeat(call, number=_CALLS, repeat=1000)) / _CALLS
 
 
-def main(patterns: Annotated[list[str] | None, typer.Argument(help="Globs over row names.")] = None) -> None:
+def softmax_calls() -> dict[str, Callable[[], object]]:
+    """The other ways to the same kernel."""
+    kernel, x = tw.compile(Path(__file__).parent.parent / "examples" / "softmax.mlir"), torch.empty(65, 129)
+    compilation, learnt = kernel.compilation, torch.empty(65, 129, requires_grad=True)
+    emitted = standalone_module(compilation.function, *kernel.plan(x), compilation.program)
+    # More than a kernel remembers, and all in one class.
+    shapes = itertools.cycle([torch.empty(m, n) for m in range(65, 128, 2) for n in range(129, 256, 2)])
+    return {
+        "call_new_shape": lambda: kernel(next(shapes)),
+        "call_requiring_grad": partial(kernel, learnt),
+        "call_emitted_module": partial(triton_api.load(emitted)["softmax"], x),
+    }
+
+
+def chosen(names: Iterable[str], patterns: list[str] | None) -> list[str]:
+    return [name for name in names if any(fnmatch(name, pattern) for pattern in patterns or ["*"])]
+
+
+def main(patterns: Patterns = None) -> None:
     """Time the compiler, and a warm call against a stub of the CUDA driver."""
-
-    def chosen(name: str) -> bool:
-        return any(fnmatch(name, pattern) for pattern in patterns or ["*"])
-
     compile_seconds(PROGRAMS["softmax"]())  # builds the parser's tables
     print(f"{'Text to Triton source':<36}{'read ms':>10}{'lower ms':>10}{'total ms':>10}{'kernels':>9}")
-    for name in filter(chosen, PROGRAMS):
+    for name in chosen(PROGRAMS, patterns):
         read, lower, kernels = compile_seconds(PROGRAMS[name]())
         print(f"{name:<36}{read * 1e3:>10.0f}{lower * 1e3:>10.0f}{(read + lower) * 1e3:>10.0f}{kernels:>9}")
 
     print(f"\n{'A warm call, with a stub driver':<36}{'host us':>10}")
     with tempfile.TemporaryDirectory() as folder:
         stub_driver.install(Path(folder))
-        for workload in (BY_NAME[name].shrunk() for name in _CALLED if chosen(f"call_{name}")):
-            call = partial(tw.compile(workload.text), *workload.arguments(torch.device("cpu")))
-            print(f"{f'call_{workload.name}':<36}{call_seconds(call) * 1e6:>10.1f}")
+        calls: dict[str, Callable[[], object]] = {
+            f"call_{workload.name}": partial(tw.compile(workload.text), *workload.arguments("cpu"))
+            for workload in (BY_NAME[name].shrunk() for name in _CALLED)
+        }
+        calls |= softmax_calls()
+        for name in chosen(calls, patterns):
+            print(f"{name:<36}{call_seconds(calls[name]) * 1e6:>10.1f}")
 
 
 if __name__ == "__main__":

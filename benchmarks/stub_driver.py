@@ -26,7 +26,8 @@ def install(folder: Path) -> ctypes.CDLL:
         f"-Wl,-soname,{library.name}",
         *(f"-I{path}" for path in nvidia.include_dirs),
     ]
-    subprocess.run([os.environ.get("CC", "cc"), *flags, source, "-o", library], check=True)
+    if not library.exists():
+        subprocess.run([os.environ.get("CC", "cc"), *flags, source, "-o", library], check=True)
     os.environ.update(TRITON_LIBCUDA_PATH=str(folder), TRITON_CACHE_DIR=str(folder))
     os.environ.update(TILEWRIGHT_CACHE_DIR=str(folder / "decisions"))
     stub = ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)

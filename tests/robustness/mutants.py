@@ -36,30 +36,32 @@ def mutant(texts, seed):
 
 def outcome(text, seed):
     """How far the text got. Anything that it must not do is raised."""
-    rng, reached = random.Random(seed), "refused by the parser"
+    rng = random.Random(seed)
     try:
         module = tw.parse(text)
-        reached = "refused by a later pass"
-        if seed % 4 == 0:
-            assert str(tw.parse(str(module))) == str(module)
+    except tw.Error as error:
+        _require_place(error)
+        try:
+            Compilation(text)  # which reads on past a function that is wrong
+        except tw.Error as later:
+            _require_place(later)
+        return "refused by the parser"
+    printed = str(module)
+    assert str(tw.parse(printed)) == printed, "it does not read back as it was printed"
+    try:
         entry = rng.choice(module.functions).symbol if module.functions else None
         compilation = Compilation(text, entry)
         assumptions = rng.choice([Assumptions.none, Assumptions.declared])(compilation.function)
         program = compilation.program(assumptions, target_named(rng.choice(["sm_90", "tiny"])))
     except tw.Error as error:
-        assert error.at is not None and "^" in str(error), f"no location: {error.message}"
-        return reached if reached.endswith("pass") else _leniently(text, reached)
+        _require_place(error)
+        return "refused by a later pass"
     compile(program.source, "<generated>", "exec")
     return "compiled"
 
 
-def _leniently(text, reached):
-    """`compile` reads on past a function that is wrong."""
-    try:
-        Compilation(text)
-    except tw.Error as error:
-        assert error.at is not None, f"no location: {error.message}"
-    return reached
+def _require_place(error):
+    assert error.at is not None and "^" in str(error), f"no place: {error.message}"
 
 
 def main():
