@@ -80,6 +80,24 @@ def _saved(ctx: Any, gradient: Gradient, args: Sequence[Any], results: Sequence[
     return tuple(results)
 
 
+def _gradients(
+    gradient: Gradient, scalars: Sequence[Any], saved: Sequence[torch.Tensor], given: Sequence[Any]
+) -> tuple[torch.Tensor | None, ...]:
+    """Of each argument. `saved` starts with those that are not among the `scalars`."""
+    tensors = iter(saved)
+    args = [next(tensors) if scalar is None else scalar for scalar in scalars]
+    seeded = [position for position in gradient.varying if given[position] is not None]
+    # For a second derivative, all that the backward pass reads must have a history.
+    saves = not torch.is_grad_enabled()
+    inputs = [*args, *(tensors if saves else ()), *(given[position] for position in seeded)]
+    found = (
+        dict(zip(gradient.by, gradient.backward(seeded, saves).results(inputs), strict=True))
+        if seeded
+        else {}
+    )
+    return tuple(map(found.get, range(len(args))))
+
+
 class _Call(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gradient: Gradient, *args: Any) -> tuple[Any, ...]:
@@ -92,18 +110,10 @@ class _Call(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *given: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        gradient, tensors = ctx.gradient, iter(ctx.saved_tensors)
-        args = [next(tensors) if scalar is None else scalar for scalar in ctx.scalars]
-        seeded = [position for position in gradient.varying if given[position] is not None]
-        # For a second derivative, all that the backward pass reads must have a history.
-        saves = not torch.is_grad_enabled()
-        inputs = [*args, *(tensors if saves else ()), *(given[position] for position in seeded)]
-        found = (
-            dict(zip(gradient.by, gradient.backward(seeded, saves).results(inputs), strict=True))
-            if seeded
-            else {}
-        )
-        return None, *map(found.get, range(len(args)))
+        # Compiled autograd would trace into the compiler.
+        run = torch._disable_dynamo(_gradients) if torch.compiler.is_dynamo_compiling() else _gradients
+        found: tuple[torch.Tensor | None, ...] = run(ctx.gradient, ctx.scalars, ctx.saved_tensors, given)
+        return None, *found
 
 
 class _TransformedCall(_SingleLevelFunction):

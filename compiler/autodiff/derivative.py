@@ -11,7 +11,7 @@ from tilewright.compiler.analysis.contractions import contraction_of
 from tilewright.compiler.analysis.sizes import Sizes
 from tilewright.compiler.autodiff import control, tensors
 from tilewright.compiler.autodiff.activity import active_values
-from tilewright.compiler.autodiff.formulas import NoDerivative, converted
+from tilewright.compiler.autodiff.formulas import NoDerivative
 from tilewright.compiler.autodiff.generics import NARROW, narrow_type_of, reverse_generic
 from tilewright.compiler.autodiff.masked_rows import guard_masked_rows
 from tilewright.compiler.autodiff.sweep import Rule, Sweep
@@ -21,6 +21,7 @@ from tilewright.compiler.ir.core import Op, Value
 from tilewright.compiler.ir.ops import Function, Loop, Structured
 from tilewright.compiler.ir.types import BF16, F16, F32
 from tilewright.compiler.online.narrowing import narrow_contractions, returns_to
+from tilewright.compiler.online.repairs import as_float
 from tilewright.compiler.passes.canonicalize import canonicalize
 from tilewright.compiler.passes.normalize import fuse, normalize, simplify_generics
 from tilewright.compiler.syntax.module import callees_of
@@ -42,6 +43,7 @@ class Derivative:
             simplify_generics(self._function)
             fuse(self._function)
         active = active_values(self._function.args[position] for position in by)
+        active.update(result for result in self._function.returned if 0 in result.shape)  # folded away
         self.varying = [
             i for i, v in enumerate(self._function.returned) if v in active and v.element.is_float
         ]
@@ -139,7 +141,7 @@ def _narrow_weights(found: Homogeneity) -> None:
             if product and is_narrow and weight.type is F32 and not weight.defined_by("arith.extf"):
                 for op, position in list(weight.uses):
                     builder = Builder.before(op)
-                    op.set_operand(position, converted(builder, converted(builder, weight, type), F32))
+                    op.set_operand(position, as_float(builder, as_float(builder, weight, type), F32))
 
 
 def _costly_values(function: Function) -> list[Value]:

@@ -17,6 +17,7 @@ from tilewright.compiler.ir.literals import round_to
 from tilewright.compiler.ir.scalar_ops import SCALAR_OPS
 from tilewright.compiler.ir.scalar_table import FLAT, templates
 from tilewright.compiler.ir.types import ScalarType
+from tilewright.compiler.online.repairs import as_float
 
 
 class NoDerivative(CompileError):
@@ -26,15 +27,6 @@ class NoDerivative(CompileError):
 def no_derivative(op: Op, what: str | None = None) -> NoDerivative:
     help = "pass a .detach() of the arguments that reach it, if they need no gradient"
     return NoDerivative(f"{what or op.name} has no derivative", op.span, help)
-
-
-def converted(builder: Builder, value: Value, type: ScalarType) -> Value:
-    """A float as a wider or a narrower one."""
-    if value.type is type:
-        return value
-    return builder.scalar(
-        "arith.extf" if value.element.bits < type.bits else "arith.truncf", value, type=type
-    )
 
 
 def _arithmetic(on_floats: str, on_ints: str = "") -> Callable[[Number, Operand], Number]:
@@ -54,7 +46,7 @@ class Number:
 
     def __init__(self, builder: Builder, value: Value) -> None:
         self.builder, self.type = builder, value.element.widened
-        self.value = converted(builder, value, self.type)
+        self.value = as_float(builder, value, self.type)
 
     def like(self, other: Operand) -> Number:
         if isinstance(other, Number):
@@ -62,7 +54,7 @@ class Number:
         return Number(self.builder, self.builder.constant(round_to(other, self.type), self.type))
 
     def to(self, type: ScalarType) -> Number:
-        return Number(self.builder, converted(self.builder, self.value, type.widened))
+        return Number(self.builder, as_float(self.builder, self.value, type.widened))
 
     def apply(self, name: str, *others: Number) -> Number:
         operands = (number.value for number in (self, *others))

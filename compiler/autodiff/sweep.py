@@ -8,13 +8,14 @@ from functools import reduce
 from typing import Any, NamedTuple
 
 from tilewright.compiler.analysis.sizes import Sizes
-from tilewright.compiler.autodiff.formulas import converted, no_derivative
+from tilewright.compiler.autodiff.formulas import no_derivative
 from tilewright.compiler.autodiff.symmetries import Homogeneity
 from tilewright.compiler.ir.affine import Expr
 from tilewright.compiler.ir.builder import Builder
 from tilewright.compiler.ir.core import Index, Op, Value
 from tilewright.compiler.ir.ops import Slice
 from tilewright.compiler.ir.types import ScalarType
+from tilewright.compiler.online.repairs import as_float
 
 Gradients = Sequence[Value | None]
 """Of an op's results. A gradient has its value's shape, and the `widened` element type."""
@@ -87,7 +88,7 @@ class Sweep:
         if tensor.element is element:
             return tensor
         init = self.empty_like(tensor, element)
-        return self.builder.elementwise([tensor], init, lambda b, args: [converted(b, args[0], element)])
+        return self.builder.elementwise([tensor], init, lambda b, args: [as_float(b, args[0], element)])
 
     def indices(self, exprs: Iterable[Expr]) -> list[Index]:
         return [self.builder.materialize(expr) for expr in exprs]

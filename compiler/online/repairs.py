@@ -107,6 +107,7 @@ def settled(builder: Builder, total: Value, maxima: Mapping[int, Value]) -> Valu
 
 
 def as_float(builder: Builder, value: Value, type: ScalarType) -> Value:
+    """A float as a wider or a narrower one."""
     if value.element is type:
         return value
     return builder.scalar(

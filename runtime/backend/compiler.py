@@ -20,7 +20,7 @@ from tilewright.runtime.backend.attention import draw_masks_apart
 from tilewright.runtime.backend.caches import update_caches_in_place
 from tilewright.runtime.backend.nodes import examples_around, hint, op_name
 from tilewright.runtime.backend.partition import Partition
-from tilewright.runtime.backend.placement import place
+from tilewright.runtime.backend.placement import CALLERS, place
 from tilewright.runtime.backend.regions import Settings, calls_of
 from tilewright.runtime.backend.saving import split_passes
 from tilewright.runtime.backend.stabilisers import detach_stabilisers
@@ -72,6 +72,7 @@ def _compile(settings: Settings, recorder: Any, kind: str, module: GraphModule, 
     if kind == "inference":
         update_caches_in_place(module.graph)
         draw_masks_apart(module.graph)
+    _compile_subgraphs(settings, kind, module)
     placement = place(module.graph)
     partition = Partition(module.graph, placement)
     calls = calls_of(partition, placement, settings)
@@ -90,6 +91,23 @@ def _compile(settings: Settings, recorder: Any, kind: str, module: GraphModule, 
     boxed: Any = partial(run)  # a method takes no attributes
     boxed._boxed_call = True
     return boxed
+
+
+def _compile_subgraphs(settings: Settings, kind: str, module: GraphModule) -> None:
+    """torch runs the branches of a `cond`, and a `nested_compile_region`, by calling them."""
+    nodes = module.graph.find_nodes(op="get_attr")
+    for name in dict.fromkeys(n.target for n in nodes if any(op_name(user) in CALLERS for user in n.users)):
+        if isinstance(subgraph := getattr(module, name), GraphModule):
+            setattr(module, name, _Subgraph(_compile(settings, None, kind, subgraph, ())))
+
+
+class _Subgraph(torch.nn.Module):
+    def __init__(self, boxed: Callable[[list[Any]], Any]) -> None:
+        super().__init__()
+        self._boxed = boxed
+
+    def forward(self, *args: Any) -> Any:
+        return self._boxed(list(args))
 
 
 def _kept(node: Node, reason: str) -> graphs.KeptOp:

@@ -34,6 +34,8 @@ _FUNCTIONS: dict[str, Callable[..., Element]] = {
     "Or": operator.or_,
     "Add": operator.add,
     "Mul": operator.mul,
+    "Max": Element.maximum,
+    "Min": Element.minimum,
     "ToFloat": lambda x: x,
     "OpaqueUnaryFn_sqrt": lambda x: x.apply("math.sqrt"),
     **dict.fromkeys(("IntTrueDiv", "FloatTrueDiv"), operator.truediv),

@@ -23,6 +23,7 @@ from tilewright.runtime.backend.nodes import (
     op_name,
 )
 
+CALLERS = ("cond", "invoke_subgraph")
 _CPU = torch.device("cpu")
 _BARE_PRODUCT = "a matmul with nothing worth fusing: the vendor's library is faster"
 # By a part of the op's name.
@@ -112,6 +113,8 @@ def _try_lowering(node: Node, placement: Placement) -> None:
 
 def _why_absent(node: Node) -> str:
     name = op_name(node)
+    if name in CALLERS:
+        return "control flow: each graph that it calls is compiled by itself"
     for parts, reason in _LIBRARY_OPS.items():
         if any(part in name for part in parts):
             return reason

@@ -181,6 +181,23 @@ def test_what_stays_in_torch_is_listed_with_its_reason(randn):
     assert any(__file__ in op.where for op in graph.kept)
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_branches_and_nested_regions_are_compiled(randn, dynamic):
+    @torch.compiler.nested_compile_region
+    def layer(x):
+        return x.sin().softmax(1)
+
+    def function(x):
+        return torch.cond(x.sum() > 0, torch.exp, torch.cos, (layer(layer(x)) * x,))
+
+    with tw.record_graphs() as graphs:
+        for x in (randn(3, 5).abs().requires_grad_(), (-randn(3, 5).abs()).requires_grad_()):
+            results = compiled(function, dynamic=dynamic)(x), function(x)
+            torch.testing.assert_close(*((y, torch.autograd.grad(y.sum(), x)) for y in results))
+    ours = {op for graph in graphs for region in graph.regions for op in region.ops}
+    assert {"aten.amax.default", "aten.exp.default", "aten.cos.default"} <= ours
+
+
 def test_random_numbers_are_drawn_in_eagers_order(randn):
     def function(x):
         first = torch.bernoulli(x.sigmoid())

@@ -77,7 +77,7 @@ def test_what_cannot_be_exported_is_named(function, message):
 
 def test_every_size_may_be_dynamic(device):
     def normed_attention(x, weight):
-        x = F.rms_norm(x, x.shape[-1:], weight) * x.shape[0] ** -0.5
+        x = F.rms_norm(x, x.shape[-1:], weight) * x.shape[0] ** -0.5 + x.var()
         return F.scaled_dot_product_attention(x, x, x, is_causal=True).flatten(0, 1)
 
     kernel = tw.compile(export(normed_attention, [torch.empty(2, 5, 5), torch.empty(5)], dynamic=True))

@@ -107,6 +107,20 @@ def test_writing_to_a_saved_argument_is_noticed(device):
         y.sum().backward()
 
 
+def test_an_empty_result_has_a_gradient(device):
+    x = torch.ones(0, 4, device=device, requires_grad=True)
+    tw.compile(FLATTEN.replace("?", "0"))(x).sum().backward()
+    assert x.grad.shape == x.shape
+
+
+def test_compiled_autograd_calls_the_backward_kernel(device):
+    x = torch.randn(3, 4, device=device, requires_grad=True)
+    total = tw.compile(FLATTEN)(x * 2).sum()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):
+        total.backward()
+    torch.testing.assert_close(x.grad, 2 * (2 * x).cos())
+
+
 def test_a_tangent_is_refused_rather_than_dropped(device):
     kernel, x = tw.compile(FLATTEN), torch.randn(3, 4, device=device)
     kernel(x)
