@@ -33,7 +33,8 @@ from tilewright.runtime.compilation import Compilation, known_target
 from tilewright.runtime.launch import Host, target_of
 from tilewright.runtime.operators import operator_of
 from tilewright.runtime.reference import evaluate
-from tilewright.runtime.report import Report, explain
+from tilewright.runtime.report import Report, explain, kernel_calls
+from tilewright.runtime.triton_api import KernelCall
 from tilewright.runtime.variants import Request, Variants
 
 _REMEMBERED_SIGNATURES = 1024
@@ -200,6 +201,12 @@ class Kernel:
         model = self._variants.model_for_report(request)
         loaded, refusals = self._variants.get(request.assumptions, model)
         return explain(self.function.symbol, loaded, request.args, request.target, model, refusals)
+
+    def kernel_calls(self, args: Sequence[Any], target: Target) -> list[KernelCall]:
+        """What a first call on `target` would hand to Triton, for those who compile many kernels at once."""
+        request = self._request(checked_arguments(self.function, args, runs=False))
+        loaded = self._variants.get(request.assumptions, target).loaded
+        return kernel_calls(loaded, request.args)
 
     def plan(self, *args: Any) -> tuple[Assumptions, Target]:
         """What a call with these arguments is lowered with. For meta tensors, what it would be on a GPU."""

@@ -1,4 +1,4 @@
-"""What a call would launch, found by running the host function on meta tensors."""
+"""What `explain` tells of a call, as data and as text."""
 
 from __future__ import annotations
 
@@ -9,16 +9,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-
 from tilewright.compiler.diagnostics import Refusal
 from tilewright.compiler.schedule.target import Target
 from tilewright.runtime import triton_api
-from tilewright.runtime.launch import Launcher, LoadedProgram
-from tilewright.runtime.triton_api import JitFunction
+from tilewright.runtime.launch import LoadedProgram
+from tilewright.runtime.rehearsal import Rehearsal
 
-_META = torch.device("meta")
-_ALIGNMENT = 16
 _EARLY_LAUNCHES = 2000  # a loop on the host may be as long as an argument says
 
 
@@ -131,123 +127,43 @@ def explain(
     model: Target,
     refusals: list[Refusal],
 ) -> Report:
-    trace = _Trace(loaded, args, target)
-    results = trace.run()
-    given = {tensor.untyped_storage() for tensor in _tensors([*trace.args, *results, *trace.constants()])}
+    rehearsal = Rehearsal(loaded, args)
     return Report(
         function=symbol,
         target=target,
         model=model,
-        launches=trace.launches(),
-        scratch_bytes=sum(storage.nbytes() for storage in trace.storages - given),
-        least_bytes=sum(map(_footprint, _tensors([*trace.args, *results]))),
+        launches=_launches(rehearsal, target),
+        scratch_bytes=rehearsal.scratch_bytes,
+        least_bytes=rehearsal.least_bytes,
         refusals=list(dict.fromkeys(refusals)),
-        approximate=trace.approximate,
+        approximate=rehearsal.approximate,
     )
 
 
 def early_launches(loaded: LoadedProgram, args: Sequence[Any], target: Target) -> list[Launch]:
     """The launches of a call, as far as they are quick to find."""
-    trace = _Trace(loaded, args, target, limit=_EARLY_LAUNCHES)
-    trace.run()
-    return trace.launches()
+    return _launches(Rehearsal(loaded, args, _EARLY_LAUNCHES), target)
 
 
-class _Enough(Exception):
-    """A trace has reached its limit."""
+def kernel_calls(loaded: LoadedProgram, args: Sequence[Any]) -> list[triton_api.KernelCall]:
+    """What `early_launches` would compile."""
+    return list(Rehearsal(loaded, args, _EARLY_LAUNCHES).calls.values())
 
 
-class _Trace:
-    def __init__(
-        self, loaded: LoadedProgram, args: Sequence[Any], target: Target, limit: int | None = None
-    ) -> None:
-        self._loaded, self._target, self._limit = loaded, target, limit
-        self._calls: dict[str, triton_api.KernelCall] = {}  # the first of each kernel
-        self._launches: list[tuple[str, int, int]] = []  # the kernel, its programs and its traffic
-        self.args = [_meta_twin(arg) if isinstance(arg, torch.Tensor) else arg for arg in args]
-        self.storages: set[torch.UntypedStorage] = set()
-        self.approximate = False
-
-    def run(self) -> Sequence[Any]:
-        """The results, or none if the trace was cut short."""
-        host = self._loaded.bind(self._recorder, fail=self._fail, read_scalar=self._read_scalar)
-        try:
-            return host(*self.args, device=_META)
-        except _Enough:
-            return ()
-        except (RuntimeError, ArithmeticError, IndexError, ValueError):
-            if not self.approximate:
-                raise
-            return ()  # the made-up contents led to impossible sizes
-
-    def launches(self) -> list[Launch]:
-        """Compiles the kernels that `run` came to."""
-        compiled = triton_api.compile_all(list(self._calls.values()), self._target)
-        kernels = {name: self._describe(name, each) for name, each in zip(self._calls, compiled, strict=True)}
-        return [
-            dataclasses.replace(kernels[name], grid=(programs,), traffic_bytes=traffic)
-            for name, programs, traffic in self._launches
-        ]
-
-    def constants(self) -> list[torch.Tensor]:
-        return [self._loaded.constants.tensor(c, _META) for c in self._loaded.program.constants.values()]
-
-    def _fail(self, where: str, message: str) -> None:
-        if not self.approximate:
-            self._loaded.fail(where, message)
-
-    def _read_scalar(self, tensor: torch.Tensor) -> int:
-        self.approximate = True
-        return 1
-
-    def _recorder(self, kernel: JitFunction) -> Launcher:
-        launcher = Launcher()
-        launcher.launch = lambda programs, *args, **options: self._record(kernel, programs, args, options)
-        return launcher
-
-    def _record(
-        self, kernel: JitFunction, programs: int, args: Sequence[Any], options: dict[str, Any]
-    ) -> None:
-        if programs <= 0:
-            return
-        self._calls.setdefault(kernel.__name__, (kernel, args, options))
-        self.storages.update(tensor.untyped_storage() for tensor in _tensors(args))
-        views = {(t.untyped_storage(), t.storage_offset()): _footprint(t) for t in _tensors(args)}
-        self._launches.append((kernel.__name__, programs, sum(views.values())))
-        if len(self._launches) == self._limit:
-            raise _Enough
-
-    def _describe(self, name: str, compiled: triton_api.CompiledKernel) -> Launch:
-        generated = self._loaded.program.kernels[name]
-        return Launch(
-            name=name,
-            grid=(),
-            num_warps=compiled.metadata.num_warps,
-            ops=tuple(generated.dispatch.ops),
-            schedule=dataclasses.asdict(generated.dispatch.schedule),
-            traffic_bytes=0,
-            source=generated.source,
-            ptx=triton_api.assembly(compiled),
+def _launches(rehearsal: Rehearsal, target: Target) -> list[Launch]:
+    binaries = triton_api.compile_all(list(rehearsal.calls.values()), target)
+    facts: dict[str, dict[str, Any]] = {}
+    for name, compiled in zip(rehearsal.calls, binaries, strict=True):
+        generated = rehearsal.loaded.program.kernels[name]
+        facts[name] = {
+            "num_warps": compiled.metadata.num_warps,
+            "ops": tuple(generated.dispatch.ops),
+            "schedule": dataclasses.asdict(generated.dispatch.schedule),
+            "source": generated.source,
+            "ptx": triton_api.assembly(compiled),
             **vars(triton_api.resources(compiled)),
-        )
-
-
-def _tensors(values: Sequence[Any]) -> list[torch.Tensor]:
-    return [value for value in values if isinstance(value, torch.Tensor)]
-
-
-def _extent(tensor: torch.Tensor) -> int:
-    """The elements from a tensor's first to its last, in memory."""
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return last + 1 if tensor.numel() else 0
-
-
-def _footprint(tensor: torch.Tensor) -> int:
-    return min(tensor.numel(), _extent(tensor)) * tensor.itemsize
-
-
-def _meta_twin(tensor: torch.Tensor) -> torch.Tensor:
-    """A tensor with the same sizes, strides and alignment, and no memory."""
-    offset = tensor.data_ptr() % _ALIGNMENT // tensor.itemsize
-    storage = torch.empty(offset + _extent(tensor), dtype=tensor.dtype, device=_META)
-    return storage.as_strided(tensor.shape, tensor.stride(), offset)
+        }
+    return [
+        Launch(name, (programs,), traffic_bytes=traffic, **facts[name])
+        for name, programs, traffic in rehearsal.steps
+    ]

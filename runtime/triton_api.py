@@ -9,13 +9,11 @@ import functools
 import hashlib
 import linecache
 import os
-import re
 import struct
 import subprocess
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from typing import Any, Protocol
 
 import triton
@@ -29,6 +27,7 @@ from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from tilewright.compiler.diagnostics import CompileError, Error
+from tilewright.runtime.resources import Resources, of_amdgcn, of_ptx
 
 JitFunction = Any
 """What `@triton.jit` returns."""
@@ -42,14 +41,7 @@ LOCK = threading.RLock()
 _MOST_THREADS = 8
 _ELF_HEADER = struct.Struct("<4s28xQQ6xHHHH")
 _A_CACHE = "a cache folder that it can write to and that has room: TRITON_CACHE_DIR names another"
-_GLOBAL_ACCESS = {
-    "cuda": re.compile(r"\b(ld|st)\.global\S*?(?:\.v(\d))?\.[bsuf](\d+)\s"),
-    "hip": re.compile(r"\b(?:global|buffer)_(load|store)_(?:[us]?(byte|short)|dword(?:x(\d))?)"),
-}
-_LOCAL_ARRAY = re.compile(r"__local_depot\d+\[(\d+)\];")
-_STACK_ALIGNMENT = 8
 _CUDA_OPTIONS = ("enable_reflect_ftz", "maxnreg", "launch_pdl")
-_ASYNC_COPY = re.compile(r"\bcp\.async\.c[ag]\S* \[[^]]*\], \[[^]]*\], (\w+)")
 
 
 class Gpu(Protocol):
@@ -61,15 +53,6 @@ class Gpu(Protocol):
     def arch(self) -> int | str: ...
     @property
     def warp_size(self) -> int: ...
-
-
-@dataclass(frozen=True)
-class Resources:
-    registers: int  # per thread
-    spill_bytes: int  # per thread
-    shared_bytes: int  # per program
-    load_widths: tuple[int, ...]  # the sizes in bytes of the instructions that read global memory
-    store_widths: tuple[int, ...]
 
 
 def load(source: str) -> dict[str, Any]:
@@ -206,37 +189,11 @@ def assembly(compiled: CompiledKernel) -> str:
 
 
 def resources(compiled: CompiledKernel) -> Resources:
-    read = _cuda_usage if compiled.metadata.target.backend == "cuda" else _hip_usage
-    registers, spill_bytes, accesses = read(compiled)
-    loads, stores = (
-        tuple(sorted({width for kind, width in accesses if kind[0] == initial})) for initial in "ls"
-    )
-    return Resources(registers, spill_bytes, compiled.metadata.shared, loads, stores)
-
-
-def _cuda_usage(compiled: CompiledKernel) -> tuple[int, int, list[tuple[str, int]]]:
+    if compiled.metadata.target.backend != "cuda":
+        return of_amdgcn(assembly(compiled), compiled.metadata.shared)
     cubin = next(path for path in compiled.metadata_group.values() if path.endswith(".cubin"))
     usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
-    registers, stack = re.findall(r"REG:(\d+) STACK:(\d+)", usage)[0]
-    # libdevice's own tables (sin, cos) are read through ld.global.nc, which Triton never emits for a tensor.
-    ptx = assembly(compiled).replace("ld.global.nc", "")
-    accesses = [
-        (kind, int(lanes or 1) * int(bits) // 8) for kind, lanes, bits in _GLOBAL_ACCESS["cuda"].findall(ptx)
-    ]
-    accesses += [("ld", int(size, 0)) for size in _ASYNC_COPY.findall(ptx)]
-    # They also keep an array on the stack, for huge angles only. That is no spill.
-    arrays = sum(int(size) + -int(size) % _STACK_ALIGNMENT for size in _LOCAL_ARRAY.findall(ptx))
-    return int(registers), max(0, int(stack) - arrays), accesses
-
-
-def _hip_usage(compiled: CompiledKernel) -> tuple[int, int, list[tuple[str, int]]]:
-    text = assembly(compiled)
-    counts = dict(re.findall(r"\.(vgpr_count|vgpr_spill_count):\s+(\d+)", text))
-    accesses = [
-        (kind, {"byte": 1, "short": 2}.get(narrow) or 4 * int(words or 1))
-        for kind, narrow, words in _GLOBAL_ACCESS["hip"].findall(text)
-    ]
-    return int(counts["vgpr_count"]), 4 * int(counts["vgpr_spill_count"]), accesses
+    return of_ptx(assembly(compiled), usage, compiled.metadata.shared)
 
 
 def active_driver() -> Any:

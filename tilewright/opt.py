@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import difflib
-import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
@@ -13,6 +12,7 @@ from tilewright.compiler.passes.registry import PASSES
 from tilewright.compiler.pipeline import STAGES
 from tilewright.compiler.schedule.target import Target
 from tilewright.compiler.syntax.module import Module
+from tilewright.compiler.syntax.parser import SPLIT
 from tilewright.compiler.transform.interpreter import apply_transforms
 from tilewright.runtime.sources import read_module
 
@@ -32,7 +32,7 @@ def check_pass_names(names: Sequence[str]) -> None:
 def split(source: Source) -> Iterator[Source]:
     """The parts between markers, each moved down to its own lines so that errors point into the file."""
     line = 0
-    for part in re.split(rf"^{SPLIT_MARKER}[ \t\r]*$", source.text, flags=re.MULTILINE):
+    for part in SPLIT.split(source.text):
         yield Source(source.name, "\n" * line + part)
         line += part.count("\n")
 

@@ -19,7 +19,7 @@ from tilewright.compiler.syntax.reader import Reader
 from tilewright.compiler.syntax.recovery import parse_items
 from tilewright.compiler.syntax.tree import parse_tree
 
-_SPLIT = re.compile(r"// -----[ \t\r]*$", re.MULTILINE)
+SPLIT = re.compile(r"// -----[ \t\r]*$", re.MULTILINE)
 _FUNCTION_NAME = re.compile(r"^[^/\n]*?\bfunc\s+(?:\w+\s+)?@([\w$.\-]+)", re.MULTILINE)
 
 
@@ -37,7 +37,7 @@ def parse(text: str | Source, name: str = "<string>", *, lenient: bool = False) 
 
 def _chunks(source: Source) -> list[Span]:
     """The parts of a file between its `// -----` lines."""
-    cuts = [match.end() for match in _SPLIT.finditer(source.text)]
+    cuts = [match.end() for match in SPLIT.finditer(source.text)]
     return [Span(source, *ends) for ends in zip([0, *cuts], [*cuts, len(source.text)], strict=True)]
 
 

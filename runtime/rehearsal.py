@@ -1,0 +1,104 @@
+"""Run a host function on meta tensors, to learn what a call would allocate and launch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from tilewright.runtime.launch import Launcher, LoadedProgram
+from tilewright.runtime.triton_api import JitFunction, KernelCall
+
+_META = torch.device("meta")
+_ALIGNMENT = 16
+
+
+class Step(NamedTuple):
+    kernel: str
+    programs: int
+    traffic_bytes: int
+
+
+class _Enough(Exception):
+    """A rehearsal has reached its limit."""
+
+
+class Rehearsal:
+    """It stops after `limit` launches."""
+
+    def __init__(self, loaded: LoadedProgram, args: Sequence[Any], limit: int | None = None) -> None:
+        self.loaded, self._limit = loaded, limit
+        self.calls: dict[str, KernelCall] = {}  # the first of each kernel
+        self.steps: list[Step] = []
+        self.approximate = False
+        self._storages: set[torch.UntypedStorage] = set()
+        twins = [_meta_twin(arg) if isinstance(arg, torch.Tensor) else arg for arg in args]
+        self._edges = _tensors([*twins, *self._run(twins)])
+
+    @property
+    def least_bytes(self) -> int:
+        return sum(map(_footprint, self._edges))
+
+    @property
+    def scratch_bytes(self) -> int:
+        constants = [self.loaded.constants.tensor(c, _META) for c in self.loaded.program.constants.values()]
+        given = {tensor.untyped_storage() for tensor in (*self._edges, *constants)}
+        return sum(storage.nbytes() for storage in self._storages - given)
+
+    def _run(self, args: Sequence[Any]) -> Sequence[Any]:
+        """The results, or none if it was cut short."""
+        host = self.loaded.bind(self._recorder, fail=self._fail, read_scalar=self._read_scalar)
+        try:
+            return host(*args, device=_META)
+        except _Enough:
+            return ()
+        except (RuntimeError, ArithmeticError, IndexError, ValueError):
+            if not self.approximate:
+                raise
+            return ()  # the made-up contents led to impossible sizes
+
+    def _fail(self, where: str, message: str) -> None:
+        if not self.approximate:
+            self.loaded.fail(where, message)
+
+    def _read_scalar(self, tensor: torch.Tensor) -> int:
+        self.approximate = True
+        return 1
+
+    def _recorder(self, kernel: JitFunction) -> Launcher:
+        launcher = Launcher()
+        launcher.launch = lambda programs, *args, **options: self._record(programs, (kernel, args, options))
+        return launcher
+
+    def _record(self, programs: int, call: KernelCall) -> None:
+        if programs <= 0:
+            return
+        name, tensors = call[0].__name__, _tensors(call[1])
+        self.calls.setdefault(name, call)
+        self._storages.update(tensor.untyped_storage() for tensor in tensors)
+        views = {(t.untyped_storage(), t.storage_offset()): _footprint(t) for t in tensors}
+        self.steps.append(Step(name, programs, sum(views.values())))
+        if len(self.steps) == self._limit:
+            raise _Enough
+
+
+def _tensors(values: Sequence[Any]) -> list[torch.Tensor]:
+    return [value for value in values if isinstance(value, torch.Tensor)]
+
+
+def _extent(tensor: torch.Tensor) -> int:
+    """The elements from a tensor's first to its last, in memory."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return last + 1 if tensor.numel() else 0
+
+
+def _footprint(tensor: torch.Tensor) -> int:
+    return min(tensor.numel(), _extent(tensor)) * tensor.itemsize
+
+
+def _meta_twin(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor with the same sizes, strides and alignment, and no memory."""
+    offset = tensor.data_ptr() % _ALIGNMENT // tensor.itemsize
+    storage = torch.empty(offset + _extent(tensor), dtype=tensor.dtype, device=_META)
+    return storage.as_strided(tensor.shape, tensor.stride(), offset)
