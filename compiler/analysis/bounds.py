@@ -119,7 +119,7 @@ def symbolic_lower_bound(expr: Expr, keep: Keep) -> Expr | None:
 
 @_remembered
 def upper_bound(expr: Expr) -> int | None:
-    bound = _Search(None).upper(expr)
+    bound = _Search(None).upper(expr) if expr.constant is None else expr
     return None if bound is None else bound.constant
 
 

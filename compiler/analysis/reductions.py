@@ -69,10 +69,15 @@ def combiner_of(op: Structured, result: int) -> Combiner | None:
     return Combiner(name, term, negated) if backward_slice(op, [term]).isdisjoint(op.accumulators) else None
 
 
+def writes_kept_loops(op: Structured) -> bool:
+    """Whether each result has one element for each point of the parallel loops."""
+    kept = set(range(op.num_loops)) - set(op.reduction_loops)
+    return all(map.is_projected_permutation and map.dims() == kept for map in op.result_maps)
+
+
 def combiners_of(op: Structured) -> list[Combiner] | None:
     """One combiner for each result, if the op's reduction loops may run in any order and in pieces."""
-    kept = set(range(op.num_loops)) - set(op.reduction_loops)
-    if not all(map.is_projected_permutation and map.dims() == kept for map in op.result_maps):
+    if not writes_kept_loops(op):
         return None
     found = [combiner for i in range(len(op.results)) if (combiner := combiner_of(op, i))]
     return found if len(found) == len(op.results) else None

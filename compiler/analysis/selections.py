@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tilewright.compiler.analysis.reductions import backward_slice, combiner_of
+from tilewright.compiler.analysis.reductions import backward_slice, combiner_of, writes_kept_loops
 from tilewright.compiler.ir.core import Op, Value
 from tilewright.compiler.ir.ops import Structured
 from tilewright.compiler.ir.types import I1
@@ -32,7 +32,7 @@ class Selection:
 
 
 def selection_of(op: Structured) -> Selection | None:
-    if len(op.reduction_loops) != 1 or any(op.reduction_loops[0] in map.dims() for map in op.result_maps):
+    if len(op.reduction_loops) != 1 or not writes_kept_loops(op):
         return None
     selects = [value.defined_by("arith.select") for value in op.yielded]
     comparison = next((s.operands[0].defined_by("arith.cmpf", "arith.cmpi") for s in selects if s), None)

@@ -92,4 +92,10 @@ def _offload(op: Op) -> None:
 
     inits = [builder.empty([], result.element) for result in op.results]
     generic = builder.generic([], inits, [AffineMap.identity(0)] * len(inits), [], body)
-    op.replace([builder.extract(result, []) for result in generic.results])
+    # The values live on, because `Sizes` has unknowns that stand for them.
+    for value, stored in zip(op.results, generic.results, strict=True):
+        read = builder.extract(stored, []).op
+        assert read is not None
+        read.results, value.owner, value.position = [value], read, 0
+    op.results = []
+    op.erase()

@@ -107,6 +107,7 @@ _SQUARED = "%s{i} = arith.addi %v{i}, %n : index %v{j} = arith.muli %s{i}, %s{i}
 
 COMPILED = {
     "rank": exp("2x" * limits.RANK),
+    "dynamic sizes": exp("?x" * limits.RANK),
     "size": exp(f"{2**61 - 1}x"),
     "splats": splats(),
     "loops of a generic": generic(limits.LOOPS),
