@@ -15,7 +15,7 @@ from tilewright.codegen.code import Code
 from tilewright.compiler.ir.affine import Expr, Var
 from tilewright.compiler.ir.attributes import Scalar
 from tilewright.compiler.ir.scalar_ops import SCALAR_OPS
-from tilewright.compiler.ir.types import F32, I1, I32, ScalarType
+from tilewright.compiler.ir.types import BF16, F32, I1, I32, ScalarType
 
 
 class Axis(Var):
@@ -38,6 +38,7 @@ class Block:
     type: ScalarType  # the dtype that it has, which may be wider or narrower than its value's in the IR
     constant: Scalar | None = None
     zero_outside: Mask = frozenset()
+    unrounded: Block | None = None  # the f32 that it is the nearest to
 
     def along(self, axes: Axes) -> str:
         """The text of this block where it meets others, which together have `axes`."""
@@ -84,7 +85,15 @@ class Blocks:
         return replace(converted, zero_outside=block.zero_outside)
 
     def widen(self, block: Block) -> Block:
+        if block.unrounded and block.type is BF16:
+            return self.apply("round_to_bfloat16({0})", F32, block.unrounded, hint="rounded")
         return self.cast(block, block.type.widened)
+
+    def narrow(self, block: Block, type: ScalarType) -> Block:
+        """An f32, rounded to a 16-bit type."""
+        return replace(
+            self.apply(f"{{0}}.to({dtype_of(type)})", type, block, hint="rounded"), unrounded=block
+        )
 
     def broadcast(self, block: Block, axes: Axes) -> Block:
         if block.axes == axes:
@@ -114,6 +123,8 @@ class Blocks:
         """`chosen` where the condition holds. No condition always holds."""
         if condition is None or condition.constant is not None:
             return other if condition and not condition.constant else chosen
+        if chosen.unrounded and other.constant == 0:
+            return self.narrow(self.select(condition, chosen.unrounded, other), chosen.type)
         if chosen.type is not other.type:
             chosen, other = self.widen(chosen), self.widen(other)
         return self.apply("tl.where({0}, {1}, {2})", chosen.type, condition, *_plain(chosen, other))

@@ -9,7 +9,8 @@ from tilewright.codegen.blocks import Block, union
 from tilewright.codegen.contractions import Dotting
 from tilewright.codegen.memory import Place, Window
 from tilewright.codegen.names import hint_for
-from tilewright.codegen.reductions import Combining, InOrder, Reduction, Scanning, Selecting
+from tilewright.codegen.reductions import Combining, InOrder, Reduction, Scanning
+from tilewright.codegen.selections import Selecting
 from tilewright.codegen.storage import Storage, Write, is_undefined
 from tilewright.codegen.sweeps import Lanes, axes_in
 from tilewright.codegen.tensors import region_of

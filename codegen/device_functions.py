@@ -83,6 +83,39 @@ def round_half_away(x):
     return libdevice.copysign(tl.abs(whole) + (tl.abs(x - whole) >= 0.5).to(x.dtype), x)
 
 
+def reciprocal(x):
+    """Of an f32 that is not subnormal. A subnormal result may be 0."""
+    if USES_PTX:
+        return tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
+    else:
+        return 1.0 / x
+
+
+def round_to_bfloat16(x):
+    """From f32 to f32. The cast of one element would queue with `exp` for the special function unit."""
+    if USES_PTX:
+        upper_half: tl.constexpr = "cvt.rn.bf16x2.f32 $0, $1, 0f00000000;"
+        return tl.inline_asm_elementwise(upper_half, "=r,r", [x], tl.float32, True, 1)
+    else:
+        return x.to(tl.bfloat16).to(tl.float32)
+
+
+def coarse_tanh(x):
+    """To 11 bits, which is all that a 16-bit float has."""
+    if USES_PTX:
+        return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
+    else:
+        return fast_tanh(x)
+
+
+def fast_tanh(x):
+    """Near zero the quotient would cancel, and three terms of the series are exact enough."""
+    square = x * x
+    series = x * tl.fma(tl.fma(square, 0.13333334, -0.33333334), square, 1.0)
+    quotient = reciprocal(tl.exp2(x * 2.88539) + 1.0)
+    return tl.where(square < 0.02, series, tl.fma(quotient, -2.0, 1.0))
+
+
 def cube_root(x):
     """AMD's libdevice has no cbrt. One Newton step makes up for the rounding of the exponent."""
     size = tl.abs(x)
@@ -144,7 +177,10 @@ _SOURCES = {
     for text in [*_LIBRARY.strip().split("\n\n\n"), *(_combiner(row) for row in ROWS if row.identity)]
 }
 
-NAMES = frozenset(_SOURCES)
+USES_PTX = "USES_PTX"
+"""A constant of the module, which is false on AMD and in an interpreter."""
+
+NAMES = frozenset([*_SOURCES, USES_PTX])
 """No kernel or variable of a generated module may take one of these."""
 
 
@@ -154,10 +190,12 @@ def _mentioned(source: str) -> frozenset[str]:
 
 @functools.cache
 def _needed_by(name: str) -> frozenset[str]:
-    return frozenset([name]).union(*map(_needed_by, _mentioned(_SOURCES[name]) - {name}))
+    return frozenset([name]).union(*map(_needed_by, _mentioned(_SOURCES.get(name, "")) - {name}))
 
 
-def definitions(source: str) -> str:
+def definitions(source: str, is_nvidia: bool = True) -> str:
     """The helpers that `source` calls, and those that they call. Each ends in two blank lines."""
     needed = frozenset[str]().union(*map(_needed_by, _mentioned(source)))
-    return "".join(f"@triton.jit\n{text}\n\n\n" for name, text in _SOURCES.items() if name in needed)
+    helpers = "".join(f"@triton.jit\n{text}\n\n\n" for name, text in _SOURCES.items() if name in needed)
+    uses_ptx = "not triton.knobs.runtime.interpret" if is_nvidia else "False"
+    return f"{USES_PTX} = tl.constexpr({uses_ptx})\n\n\n" * (USES_PTX in needed) + helpers

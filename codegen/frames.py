@@ -9,6 +9,7 @@ from tilewright.codegen import scalars
 from tilewright.codegen.blocks import Axes, Block, Mask, union
 from tilewright.codegen.indices import EVERYWHERE, Indices, inside
 from tilewright.codegen.names import hint_for, located
+from tilewright.codegen.shortcuts import shortcut
 from tilewright.codegen.signature import Signature
 from tilewright.compiler.analysis.reductions import backward_slice
 from tilewright.compiler.analysis.sizes import Sizes, evaluate_integer
@@ -103,6 +104,9 @@ class Frame:
         if op.name == "arith.extf" and op.result.type is F32:
             return operands  # widened where it is used, so that a dot can take it as it is
         operands = [self.blocks.widen(operand) for operand in operands]
+        is_exact = op in self.environment.exact
+        if cheaper := shortcut(self.blocks, op, operands, is_exact):
+            return [cheaper]
         axes = union(*(operand.axes for operand in operands))
         texts = [operand.along(axes) for operand in operands]
         constants = [(i, block.constant) for i, block in enumerate(operands) if block.constant is not None]
@@ -110,7 +114,7 @@ class Frame:
             ((i, constant),) = constants
             texts[i] = scalars.bare_literal(op, i, constant) or texts[i]
         is_stored = scalars.yields_storage_type(op)
-        rendered = scalars.render(op, texts, op in self.environment.exact)
+        rendered = scalars.render(op, texts, is_exact)
         return [
             self.blocks.define(text, axes, r.element if is_stored else r.element.widened, _hint(op))
             for r, text in zip(op.results, rendered, strict=True)

@@ -34,7 +34,7 @@ class Surroundings:
     layouts: Mapping[Value, Layout]
     precision: Precision
     tf32: bool
-    flushes: bool  # whether the target's math library takes subnormals as zero unless told not to
+    is_nvidia: bool
     spans: dict[str, Span]
     reserved: frozenset[str]
 
@@ -118,7 +118,8 @@ class _Emitter:
             options |= {"debug": True, "sanitize_overflow": False}
         if not self.surroundings.precision.unfused.isdisjoint(self.loop.walk()):
             options["enable_fp_fusion"] = False
-        if self.surroundings.flushes and not self.surroundings.precision.exact.isdisjoint(self.loop.walk()):
+        # NVIDIA's math library takes subnormals as zero unless told not to.
+        if self.surroundings.is_nvidia and not self.surroundings.precision.exact.isdisjoint(self.loop.walk()):
             options["enable_reflect_ftz"] = False
         return options
 

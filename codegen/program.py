@@ -43,11 +43,12 @@ class Program:
     kernels: dict[str, KernelSource]
     constants: dict[str, Dense]
     spans: dict[str, Span]
+    is_nvidia: bool
 
     @cached_property
     def source(self) -> str:
         kernels = "\n\n\n".join(kernel.source for kernel in self.kernels.values())
-        helpers = device_functions.definitions(kernels).strip()
+        helpers = device_functions.definitions(kernels, self.is_nvidia).strip()
         imports = "import torch\nimport triton\nimport triton.language as tl"
         if "libdevice." in kernels + helpers:
             imports += "\nfrom triton.language.extra import libdevice"
@@ -77,7 +78,7 @@ class _Generator:
             },
             precision=precision_of(self.function),
             tf32=lowered.assumptions.tf32,
-            flushes=lowered.target.backend == "cuda",
+            is_nvidia=lowered.target.backend == "cuda",
             spans={},
             reserved=frozenset(device_functions.NAMES),
         )
@@ -86,7 +87,9 @@ class _Generator:
         sizes, spans = self.surroundings.sizes, self.surroundings.spans
         host = Host(self.function, sizes, spans, self._kernel_for, self._name_for)
         parameters, source = host.render(self.entry, self.names)
-        return Program(self.entry, parameters, source, self.kernels, self.constants, spans)
+        return Program(
+            self.entry, parameters, source, self.kernels, self.constants, spans, self.surroundings.is_nvidia
+        )
 
     def _kernel_for(self, loop: Forall) -> tuple[str, Kernel]:
         dispatch = self.dispatches[loop]

@@ -17,12 +17,10 @@ from tilewright.codegen.sweeps import Lanes, State, Step, axes_in
 from tilewright.compiler.analysis.contractions import reuses_inputs
 from tilewright.compiler.analysis.footprint import estimate
 from tilewright.compiler.analysis.reductions import Combiner, combiner_of
-from tilewright.compiler.analysis.selections import Selection
 from tilewright.compiler.ir.affine import Expr
 from tilewright.compiler.ir.core import Value
 from tilewright.compiler.ir.ops import Structured
-from tilewright.compiler.ir.scalar_ops import SCALAR_OPS
-from tilewright.compiler.ir.types import I1, I32
+from tilewright.compiler.ir.types import I1
 
 At = dict[int, Expr]  # the index of each loop that has one so far
 
@@ -224,69 +222,6 @@ class Scanning(Reduction):
             [blocks.broadcast(self.init(self.total, at), self.axes(self.kept))], step
         )
         return found
-
-
-class Selecting(Reduction):
-    """Argmax and argmin, with the ties and NaNs that running in order would give."""
-
-    def __init__(self, storage: Storage, op: Structured, selection: Selection) -> None:
-        super().__init__(storage, op)
-        self.selection = selection
-
-    def fold(self, at: At) -> dict[int, Block]:
-        kept = self.axes(self.kept)
-        start = [self.blocks.broadcast(self.init(i, at), kept) for i in range(len(self.op.results))]
-        return dict(
-            enumerate(self.over_reduced(start, lambda indices, state: self._step(at, indices, state)))
-        )
-
-    def _step(self, at: At, indices: list[Expr], state: State) -> State:
-        blocks, selection, along = self.blocks, self.selection, self.axes(self.reduced)
-        here, mask = self.step_at(at, indices)
-        payloads = [blocks.widen(block) for block in self.frame(here).evaluate(selection.payloads)]
-        term, best = payloads[selection.best], state[selection.best]
-        identity = SCALAR_OPS[selection.extremum].identity
-        assert identity is not None
-        worst = blocks.constant(identity(term.type), term.type)
-        lane = self.indices.value(self.lanes[self.reduced[0]].index, I32)
-        in_range = self.indices.condition(mask)
-        top = blocks.reduce(selection.extremum, blocks.select(in_range, term, worst), along)
-        counts = self._counting(term, lane, in_range)
-        champion = blocks.reduce(selection.extremum, blocks.select(counts, term, worst), along)
-        ties = blocks.both(counts, blocks.apply("{0} == {1}", I1, term, champion))
-        winner, nobody = self._end(ties, lane, last=selection.last_wins)
-        relation = (">" if "max" in selection.extremum else "<") + "=" * selection.last_wins
-        wins = blocks.apply(
-            f"({{0}} != {nobody}) & ({{1}} {relation} {{2}})", I1, winner, champion, best, hint="wins"
-        )
-        is_winner = blocks.apply("{0} == {1}", I1, lane, winner)
-        updated = []
-        for i, (payload, old) in enumerate(zip(payloads, state, strict=True)):
-            if i == selection.best and selection.stops_at_nan:
-                updated.append(blocks.combine(selection.extremum, old, top))
-                continue
-            alone = blocks.select(is_winner, payload, blocks.constant(0, payload.type))
-            new = champion if i == selection.best else blocks.reduce("arith.addi", alone, along)
-            updated.append(blocks.select(wins, new, old))
-        return updated
-
-    def _counting(self, term: Block, lane: Block, in_range: Block | None) -> Block | None:
-        """The lanes whose term may win."""
-        if not term.type.is_float:
-            return in_range
-        if not self.selection.stops_at_nan:
-            return self.blocks.both(in_range, self.blocks.apply("{0} == {0}", I1, term))
-        nans = self.blocks.both(in_range, self.blocks.apply("{0} != {0}", I1, term))
-        first_nan, _ = self._end(nans, lane, last=False)
-        return self.blocks.both(in_range, self.blocks.apply("{0} < {1}", I1, lane, first_nan))
-
-    def _end(self, lanes: Block | None, lane: Block, last: bool) -> tuple[Block, int]:
-        """The first or last of `lanes`, and the value that stands for there being none."""
-        nobody = -1 if last else self.lanes[self.reduced[0]].size
-        candidates = self.blocks.select(lanes, lane, self.blocks.constant(nobody, I32))
-        return self.blocks.reduce(
-            "arith.maxsi" if last else "arith.minsi", candidates, self.axes(self.reduced)
-        ), nobody
 
 
 class InOrder(Reduction):

@@ -129,7 +129,10 @@ def _along_axis(
 
 
 def _apply(row: ScalarOp, types: Sequence[ScalarType], operands: Sequence[str], exact: bool) -> list[str]:
-    column = row.exact if exact and row.exact and types[0].widened is F32 else row.triton
+    column = row.triton
+    if types[0].widened is F32:
+        inexact = (row.coarse if types[0] is not F32 else None) or row.fast
+        column = (row.exact if exact else inexact) or column
     read = [_read(operand, type, row.reads) for operand, type in zip(operands, types, strict=True)]
     texts = [template.format(*read, tiny=SMALLEST_NORMAL.get(types[0])) for template in templates(column)]
     if types[0].is_float or row.reads is Reads.BITS or row.signature.form == "compare":

@@ -18,6 +18,7 @@ from triton.language.extra import libdevice
 from triton.runtime import interpreter as stock
 from triton.runtime.jit import JITFunction
 
+from tilewright.codegen.device_functions import USES_PTX
 from tilewright.runtime import interpreter_math as arithmetic
 from tilewright.runtime.interpreter_math import Array, Elementwise
 from tilewright.runtime.triton_api import LOCK, JitFunction
@@ -67,7 +68,8 @@ def _interpreted(function: JitFunction) -> Callable[..., Any]:
     original = function.fn
     if not hasattr(original, "interpreted"):
         # Rewriting adds to a function's globals, and `range` must change for device code only: use a copy.
-        twin = types.FunctionType(original.__code__, {**original.__globals__, "range": _device_range})
+        names = {**original.__globals__, "range": _device_range, USES_PTX: False}
+        twin = types.FunctionType(original.__code__, names)
         original.interpreted = stock.FunctionRewriter(twin).rewrite_ast()
     interpreted: Callable[..., Any] = original.interpreted
     return interpreted

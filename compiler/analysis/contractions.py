@@ -64,7 +64,7 @@ def follows_contraction(op: Structured) -> bool:
     found = [op]
     for reader in found:
         if len(found) < _REACH and (reader is op or reader.is_elementwise):
-            along = set(op.reduction_loops if reader is op else range(reader.num_loops))
+            along = set(reader.reduction_loops or range(reader.num_loops))
             pairs = zip(reader.inputs, reader.input_maps, strict=True)
             producers = (tensor.op for tensor, map in pairs if along <= map.dims())
             found += [p for p in producers if isinstance(p, Structured) and p not in found]

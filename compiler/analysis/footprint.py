@@ -14,6 +14,7 @@ from tilewright.compiler.ir.types import F64
 
 UNBOUNDED = 1 << 40
 _TYPICAL_SIZE = 4096
+_MOST_POINTS = 1 << 900  # costs are floats, and 17 sizes that may each reach 2**63 would overflow one
 
 
 def power_of_two(number: int) -> int:
@@ -29,11 +30,11 @@ def padded(size: Expr) -> int:
 def estimate(size: Expr) -> int:
     """A number to weigh choices by."""
     bound = upper_bound(size)
-    return _TYPICAL_SIZE if bound is None else max(1, bound)
+    return _TYPICAL_SIZE if bound is None else min(_MOST_POINTS, max(1, bound))
 
 
 def points_in(extents: Iterable[Expr]) -> int:
-    return math.prod(map(estimate, extents))
+    return min(_MOST_POINTS, math.prod(map(estimate, extents)))
 
 
 def estimated_bytes(tensor: Value, sizes: Sizes) -> int:
@@ -68,7 +69,9 @@ def live_bytes(ops: Iterable[Op], sizes: Sizes) -> int:
         for position, op in enumerate(steps)
         if op.reduction_loops
     )
-    return max([widest, *across])
+    # Loads are issued together, before the first is used.
+    loaded = sum(t.element.bytes for t in spans if t.op not in steps)
+    return max([widest, min(8, loaded), *across])
 
 
 def _before_widening(tensor: Value) -> Value:

@@ -53,6 +53,8 @@ class ScalarOp:
     triton: Template
     python: Template | None = None
     exact: Template | None = None  # in place of `triton` on f32, where that is approximate
+    fast: Template | None = None  # in place of `triton` on f32, where no exact result is needed
+    coarse: Template | None = None  # in place of `fast` on narrower floats
     identity: Callable[[ScalarType], Scalar] | None = None  # set only if the op may combine a reduction
     cost: int = 1  # roughly, in instructions
     reads: Reads = SIGNED
@@ -184,7 +186,8 @@ _FLOAT_ARITHMETIC = (
 )
 
 _ELEMENTARY_FUNCTIONS = (
-    _function("exp", "tl", 2, "g * y", exact="libdevice.exp({0})"),
+    # `tl.exp` spends three more instructions on subnormal results.
+    _function("exp", "tl", 2, "g * y", exact="libdevice.exp({0})", fast="tl.exp2({0} * 1.442695)"),
     _function("exp2", "tl", 2, "g * y * LN2", exact="libdevice.exp2({0})"),
     _function("sqrt", "tl", 2, "g / (2 * y)", exact="tl.sqrt_rn({0})"),
     _function("log", "tl", 20, "g / {0}"),
@@ -195,7 +198,7 @@ _ELEMENTARY_FUNCTIONS = (
     _function("expm1", "libdevice", 20, "g * (y + 1)"),
     _function("log10", "libdevice", 20, "g / ({0} * LN10)"),
     _function("log1p", "libdevice", 20, "g / ({0} + 1)"),
-    _function("tanh", "libdevice", 20, "g * (1 - y * y)"),
+    _function("tanh", "libdevice", 20, "g * (1 - y * y)", fast="fast_tanh({0})", coarse="coarse_tanh({0})"),
     _function("sinh", "libdevice", 20, "g * cosh({0})"),
     _function("cosh", "libdevice", 20, "g * sinh({0})"),
     _function("tan", "libdevice", 30, "g * (1 + y * y)"),

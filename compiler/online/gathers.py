@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 from tilewright.compiler.analysis.contractions import follows_contraction
 from tilewright.compiler.analysis.reductions import backward_slice
 from tilewright.compiler.analysis.sizes import Sizes
-from tilewright.compiler.ir.affine import AffineMap
+from tilewright.compiler.analysis.terms import Term, Terms, TooComplex, build_generic
+from tilewright.compiler.ir.affine import AffineMap, dim
 from tilewright.compiler.ir.builder import Builder
 from tilewright.compiler.ir.core import Block, Op, Value
 from tilewright.compiler.ir.ops import PARALLEL, REDUCTION, Structured, counted_loops
@@ -43,11 +45,33 @@ def _is_pick(op: Structured, extract: Op, sizes: Sizes) -> bool:
     return is_plain and is_product and tensor.block is op.block
 
 
+def _path_to_row(terms: Terms, tensor: Value, loops: Sequence[int]) -> list[Term]:
+    """From an element down to the part of it that varies along the row, which is the last loop.
+
+    Picking that part leaves a sum that waits for no other reduction of the row.
+    """
+    indices = list(map(dim, loops))
+    try:
+        path = [terms.element(tensor, indices)]
+    except TooComplex:
+        return [terms.leaf(tensor, indices)]
+    while True:
+        varying = [term for term in dict.fromkeys(path[-1].operands) if len(loops) - 1 in term.loops]
+        if len(varying) != 1 or not varying[0].type.is_float:
+            return path
+        path += varying
+
+
 def _replace(op: Structured, extract: Op) -> None:
     tensor, loops, rank = extract.operands[0], counted_loops(extract), op.num_loops
     column = loops.index(None)
-    position, builder, type = extract.operands[1 + column], Builder.before(op), tensor.element
+    position, builder = extract.operands[1 + column], Builder.before(op)
     needed = backward_slice(op, [position])
+    terms, all_loops = Terms(follows_contraction), [rank if loop is None else loop for loop in loops]
+    path = _path_to_row(terms, tensor, all_loops)
+    type = path[-1].type
+    empty = builder.empty_like(tensor, type)
+    row = build_generic(builder, path[-1], range(rank + 1), empty, all_loops).result
 
     def body(inner: Builder, args: Sequence[Value]) -> list[Value]:
         mapping = dict(zip(op.body.args[: op.num_inputs], args, strict=False))
@@ -60,15 +84,18 @@ def _replace(op: Structured, extract: Op) -> None:
 
     rows = AffineMap.of_dims(rank + 1, range(rank))
     maps = [map.compose(rows) for map in op.input_maps]
-    maps += [AffineMap.of_dims(rank + 1, (rank if loop is None else loop for loop in loops)), rows]
+    maps += [AffineMap.of_dims(rank + 1, all_loops), rows]
     zeros = builder.fill(builder.constant(0, type), builder.empty(builder.loop_extents(op), type))
-    picked = builder.generic(
-        [*op.inputs, tensor], [zeros], maps, [*[PARALLEL] * rank, REDUCTION], body
-    ).result
+    picked = builder.generic([*op.inputs, row], [zeros], maps, [*[PARALLEL] * rank, REDUCTION], body).result
+    finished = terms.leaf(picked, list(map(dim, range(rank))))
+    for below, above in pairwise(reversed(path)):
+        finished = terms.like(above, [finished if each is below else each for each in above.operands])
+    empty = builder.empty_like(picked, tensor.element)
+    picked = build_generic(builder, finished, range(rank), empty, range(rank)).result
 
     inner = Builder.before(extract)
     in_range = inner.compare("ult", position, builder.value(builder.dim(tensor, column)))
     inner.create("cf.assert", [in_range], attrs={"msg": f"tensor.extract is outside {tensor!r}"})
-    extract.replace([op.body.add_arg(type, op.num_inputs)])
+    extract.replace([op.body.add_arg(tensor.element, op.num_inputs)])
     op.attrs["indexing_maps"] = (*op.input_maps, AffineMap.identity(rank), *op.result_maps)
     op.set_operands([*op.inputs, picked, *op.inits])

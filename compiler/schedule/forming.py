@@ -17,7 +17,7 @@ from tilewright.compiler.schedule.graph import Node
 from tilewright.compiler.schedule.groups import Dimension, Group
 from tilewright.compiler.schedule.masks import live_stretches
 from tilewright.compiler.schedule.streaming import Accumulator, Ranges, advance, merge, result_part, settle
-from tilewright.compiler.schedule.tiles import Tiling
+from tilewright.compiler.schedule.tiling import Tiling
 from tilewright.compiler.tiling.fuse import fuse_uses
 from tilewright.compiler.tiling.loops import Tile, tiled_forall
 

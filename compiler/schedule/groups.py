@@ -119,6 +119,9 @@ class Group:
                 densest = self.setting.unit_strides.get(tensor, -1)
                 if loops and densest is not None and points * _LARGE_SHARE >= largest:
                     found.add((node, loops[densest]))
+            if all(loop is None for each, loop in found if each is node):  # it reads through views
+                whole = (map for map in node.op.input_maps if 0 < len(map.results) == node.op.num_loops)
+                found.update((node, map.positions[-1]) for map in whole if node.points == largest)
         return [dim for dim in self.walkable if not found.isdisjoint(dim.loops.items())]
 
     def inner(self, grid: Collection[Dimension]) -> int:
@@ -129,17 +132,23 @@ class Group:
         tiled = {dim.loops.get(node) for dim in grid}
         return math.prod(padded(node.extents[loop]) for loop in loops if loop not in tiled)
 
+    def holds(self, grid: Collection[Dimension]) -> bool:
+        """Whether the narrowest tile of `grid` that coalesces fits in registers."""
+        adjacent = math.prod(dim.size for dim in grid if dim in self.contiguous)
+        return self.inner(grid) * min(adjacent, self.setting.target.line // 4) <= self.resident
+
     def time(self, grid: Sequence[Dimension]) -> float:
         """As `work`, but slower where `grid` cannot keep every multiprocessor busy."""
         target = self.setting.target
-        programs = float(math.prod(dim.size for dim in grid))
+        programs = float(points_in(dim.extent for dim in grid))
         if self.dot and (contraction := self.dot.contraction):
             for side in (contraction.rows, contraction.columns):
                 programs /= min(
                     target.dot_tile // 4, math.prod(d.size for d in grid if d.loops[self.dot] in side)
                 )
         elif not set(grid).isdisjoint(self.contiguous):
-            programs = max(1.0, programs / (target.line // 4))
+            # Narrow tiles pay only where they let a program hold what it would otherwise loop over.
+            programs = max(1.0, programs / (target.line // 4 if self.holds(grid) else 2 * target.line))
         return self.work * max(1.0, target.sms / programs)
 
 

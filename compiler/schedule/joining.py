@@ -167,7 +167,7 @@ def _why_slower(group: Group, first: Group, second: Group) -> str | None:
         cut = group.dims if is_partial else group.walkable
         if node.op.reduction_loops and group.span(node, node.kept_loops, cut) > limit:
             return f"one program's part of {name_of(node.op)} would not fit in registers"
-    if not group.dot and group.inner(group.dims) <= group.resident:
+    if not group.dot and group.holds(group.dims):
         return None
     apart, saved = first.time(first.dims) + second.time(second.dims), min(first.work, second.work)
     together = group.time(group.dims)

@@ -11,7 +11,7 @@ from tilewright.compiler.ir.affine import Expr
 from tilewright.compiler.ir.ops import Forall, Structured
 from tilewright.compiler.schedule.groups import Dimension, Setting, resident_elements
 from tilewright.compiler.schedule.schedule import Schedule
-from tilewright.compiler.schedule.tiles import Tiling
+from tilewright.compiler.schedule.tiling import Tiling
 
 _MAX_THREADS = 1024
 _GROUPED_ROWS = 8
@@ -47,6 +47,7 @@ def schedule_for(
         spaces += [sizes.shape(tile) for tile in written if not tile.defined_by("scf.for", "scf.forall")]
         threads = max(map(block, spaces), default=1) // target.thread_elements
         threads = threads if threads <= _MAX_THREADS // 2 else min(threads // 2, _MAX_THREADS)
+    stages = tiling.stages or target.stages
     return Schedule(
         tiles=tuple(tiling.tiles.get(dim, 0) for dim in dims),
         step=tiling.step,
@@ -55,6 +56,6 @@ def schedule_for(
         grouped_rows=_GROUPED_ROWS if is_grouped else 0,
         prefetches=tiling.stream is not None and tiling.is_split and not dots,
         num_warps=power_of_two(threads // target.warp_size),
-        num_stages=target.stages,
-        stage_bytes=target.shared_bytes // (target.stages + 1),
+        num_stages=stages,
+        stage_bytes=target.shared_bytes // (stages + 1),
     )

@@ -12,20 +12,24 @@ from tilewright.compiler.analysis.bounds import (
     symbolic_lower_bound,
     symbolic_upper_bound,
 )
+from tilewright.compiler.analysis.footprint import estimate
 from tilewright.compiler.analysis.sizes import Sizes
 from tilewright.compiler.analysis.terms import OUTER, POSITION, Term, Terms, TooComplex
+from tilewright.compiler.assumptions import VECTOR_BYTES
 from tilewright.compiler.ir.affine import ZERO, Expr, Var, as_expr, dim, maximum, minimum
 from tilewright.compiler.ir.types import I1
 from tilewright.compiler.schedule.groups import Dimension
 from tilewright.compiler.schedule.streaming import Accumulator, Ranges
 
 _MAX_CONDITIONS = 8
+PEEL = True
+_FEWEST_CLEAR_STEPS = 4  # to be worth a loop of their own
 
 
 def live_stretches(
     accumulators: Sequence[Accumulator], stream: Dimension, ranges: Ranges, step: int, sizes: Sizes
 ) -> list[tuple[Expr, Expr]]:
-    """Consecutive ranges of steps, outside which no term changes any accumulator.
+    """Disjoint ranges of steps, outside which no term changes any accumulator.
 
     The steps that no mask reaches are a range of their own, where bounds let the generator drop the mask.
     Only a walk that feeds a contraction skips: there, a non-finite value at a masked position may be ignored.
@@ -38,7 +42,7 @@ def live_stretches(
         stream: start + position.expr
     }
     slacks: list[Expr] = []
-    if any(accumulator.node.contraction for accumulator in accumulators):
+    if has_dot := any(accumulator.node.contraction for accumulator in accumulators):
         with suppress(TooComplex):
             found = [_Mask(accumulator, at, sizes).needed_slacks() for accumulator in accumulators]
             slacks = [slack for slack in found[0] if all(slack in others for others in found)]
@@ -57,11 +61,16 @@ def live_stretches(
         else:  # live up to rest
             live[1], clear[1] = minimum(live[1], most // step + 1), minimum(clear[1], (least + 1) // step)
     first, last = map(simplify, live)
-    if (first, last) == (ZERO, trips):
-        return [(first, last)]
     opens, closes = map(simplify, clear)
+    # Steps of an odd row are cut to be aligned, and a band has a ragged end in one program only.
+    is_plain = start == ZERO and (has_dot or length % VECTOR_BYTES == ZERO)
+    if estimate(simplify(closes - opens)) < _FEWEST_CLEAR_STEPS or not (slacks or (is_plain and PEEL)):
+        return [(first, last)]
     stretches = [(first, minimum(opens, last)), (opens, closes), (maximum(opens, closes), last)]
-    return [(simplify(a), simplify(b)) for a, b in stretches if not is_nonnegative(a - b)]
+    stretches = [(simplify(a), simplify(b)) for a, b in stretches if not is_nonnegative(a - b)]
+    if slacks:  # ptxas serialises every dot if a loop that may not run precedes one that must
+        stretches.sort(key=lambda stretch: not is_nonnegative(stretch[1] - stretch[0] - 1))
+    return stretches
 
 
 class _Mask:
@@ -123,7 +132,7 @@ class _Mask:
 
 
 def _fold(term: Term, operands: list[float | None]) -> float | None:
-    """The value of `term` if these settle it, taking the unknown operands to be finite."""
+    """The value of `term` if these settle it, taking unknown operands to be finite, and divisors nonzero."""
     match term.kind.partition(".")[2], operands:
         case "select", [condition, chosen, other] if condition is not None:
             return chosen if condition else other
@@ -142,6 +151,10 @@ def _fold(term: Term, operands: list[float | None]) -> float | None:
         ):
             return left
         case "mulf", _ if 0 in operands:
+            return 0
+        case ("negf", [0]) | ("addf" | "subf", [0, 0]):
+            return 0
+        case "divf", [0, divisor] if divisor != 0:
             return 0
         case "exp", [value] if value == -math.inf:
             return 0

@@ -21,6 +21,7 @@ from tilewright.compiler.schedule.groups import Group, Setting
 from tilewright.compiler.schedule.launches import schedule_for
 from tilewright.compiler.schedule.loops import move_loops_to_kernels
 from tilewright.compiler.schedule.placement import LAZY, host_blocks, is_scalar_op, place_scalars
+from tilewright.compiler.schedule.scans import split_scans
 from tilewright.compiler.schedule.schedule import Dispatch
 from tilewright.compiler.schedule.selections import split_selections
 from tilewright.compiler.schedule.tiles import choose_tiling, is_long
@@ -41,6 +42,7 @@ class Scheduler:
         _remove_dead(self.function.body)
         for block in host_blocks(self.function.body):
             split_selections(block, self.sizes, self.setting.target)
+            split_scans(block, self.sizes, self.setting.target)
         self._kernel_scalars = place_scalars(self.function)
         for block in host_blocks(self.function.body):
             self.setting.repairs.update(make_online(block, self.sizes, partial(is_long, self.setting.target)))

@@ -20,15 +20,21 @@ from tilewright.compiler.tiling.structured import result_tile, tile_structured
 
 def split_selections(block: Block, sizes: Sizes, target: Target) -> None:
     for op in block:
-        if not isinstance(op, Structured) or not (selection := selection_of(op)) or has_effects(op):
+        if not isinstance(op, Structured) or not (selection := selection_of(op)):
             continue
-        extents, (loop,) = sizes.extents(op), op.reduction_loops
-        length = estimate(extents[loop])
-        rows = points_in(extents) // length
-        is_plain = all(map.is_projected_permutation for map in op.maps) and len(set(op.result_maps)) == 1
-        if is_plain and 2 * rows < target.sms and length > 8 * target.tile_elements:
-            span = max(2 * target.tile_elements, power_of_two(length * rows // (2 * target.sms)))
+        if len(set(op.result_maps)) == 1 and (span := span_for(op, sizes, target)):
             op.replace(_merged(op, selection, _parts(op, selection, span, sizes)))
+
+
+def span_for(op: Structured, sizes: Sizes, target: Target) -> int | None:
+    """How much of its one reduced loop to give each program, if the rows alone would leave the GPU idle."""
+    extents, (loop,) = sizes.extents(op), op.reduction_loops
+    length = estimate(extents[loop])
+    rows = points_in(extents) // length
+    is_plain = all(map.is_projected_permutation for map in op.maps) and not has_effects(op)
+    if not is_plain or 2 * rows >= target.sms or length <= 8 * target.tile_elements:
+        return None
+    return max(2 * target.tile_elements, power_of_two(length * rows // (4 * target.sms)))
 
 
 def _parts(op: Structured, selection: Selection, span: int, sizes: Sizes) -> list[Value]:

@@ -75,15 +75,26 @@ def candidates(target: Target) -> list[Target]:
 
 
 def fallbacks(target: Target) -> list[Target]:
-    """For when a schedule spills or exceeds shared memory: fewer threads, then ever smaller cards."""
-    return [replace(target, thread_elements=2 * target.thread_elements)] + [
-        replace(
-            target,
-            resident_bytes=target.resident_bytes // shrink,
-            tile_elements=max(1, 2 * target.tile_elements // shrink),
-            thread_elements=target.thread_elements // 2,
-            dot_tile=max(16, target.dot_tile // shrink),
-            stages=2,
-        )
-        for shrink in (2, 4, 16)
+    """For when a schedule spills or exceeds shared memory: fewer threads, then ever smaller cards.
+
+    The first few spare either the kernels with dots or those without.
+    """
+    return [
+        replace(target, thread_elements=2 * target.thread_elements),
+        _with_smaller_blocks(target, 2),
+        _with_smaller_dots(target, 2),
+        *(_with_smaller_dots(_with_smaller_blocks(target, shrink), shrink) for shrink in (2, 4, 16)),
     ]
+
+
+def _with_smaller_blocks(target: Target, shrink: int) -> Target:
+    return replace(
+        target,
+        resident_bytes=target.resident_bytes // shrink,
+        tile_elements=max(1, 2 * target.tile_elements // shrink),
+        thread_elements=target.thread_elements // 2,
+    )
+
+
+def _with_smaller_dots(target: Target, shrink: int) -> Target:
+    return replace(target, dot_tile=max(16, target.dot_tile // shrink), stages=2)

@@ -4,37 +4,23 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from tilewright.compiler.analysis.contractions import MIN_DOT_SIZE, follows_contraction
-from tilewright.compiler.analysis.footprint import padded, power_of_two
+from tilewright.compiler.analysis.footprint import padded
 from tilewright.compiler.ir.affine import Expr
 from tilewright.compiler.ir.ops import Structured
-from tilewright.compiler.ir.types import F32
-from tilewright.compiler.schedule.graph import Node
+from tilewright.compiler.schedule.dot_tiles import dot_tiling
 from tilewright.compiler.schedule.groups import Dimension, Group
 from tilewright.compiler.schedule.target import Target
-
-_FEWEST_STEPS = 4  # for each part of a split contraction, to be worth its partial result
-
-Tiles = dict[Dimension, int]
-
-
-@dataclass(frozen=True)
-class Tiling:
-    tiles: Tiles  # of one program; the dimensions that are left out stay whole
-    resident: int
-    stream: Dimension | None = None  # which a program walks, a step at a time
-    step: int = 0
-
-    @property
-    def is_split(self) -> bool:
-        return any(dim.is_reduced for dim in self.tiles)
+from tilewright.compiler.schedule.tiling import Tiles, Tiling, programs_of
 
 
 def is_long(target: Target, op: Structured, row: Sequence[Expr]) -> bool:
     """Whether a reduction's rows may be too long to hold, so that it is worth making it online."""
     limit = MIN_DOT_SIZE if follows_contraction(op) else target.resident_bytes // 8
+    widest = max(op.input_maps, key=lambda map: len(map.results), default=None)
+    if widest and widest.results and widest.results[-1].dims().isdisjoint(op.reduction_loops):
+        limit = max(MIN_DOT_SIZE, 8 * limit // target.line)  # a tile spans adjacent rows too
     return math.prod(map(padded, row)) > limit
 
 
@@ -44,7 +30,7 @@ def choose_tiling(group: Group) -> Tiling:
     gains_programs = group.time(parallel) > group.time(group.dims) + target.launch_bytes
     stream = max((dim for dim in group.walkable if dim.is_reduced), key=lambda dim: dim.size, default=None)
     if group.dot:
-        return _dot_tiling(group, group.dot, stream)
+        return dot_tiling(group, group.dot, stream)
     fits = group.inner(parallel) <= group.resident
     holds_row = fits and parallel and set(parallel).isdisjoint(group.contiguous)
     # Reductions both along and across rows: the rows can be held only if those across them are split.
@@ -67,18 +53,18 @@ def _split_tiling(group: Group) -> Tiling:
     target, tiles = group.setting.target, _grown_tiles(group, group.dims)
     block = min(group.resident, group.inner(tiles) * math.prod(tiles.values()))
     band = max((dim for dim in tiles if dim.is_reduced), key=lambda dim: dim.size / tiles[dim])
+    for dim in tiles if len(group.nodes) == 1 else ():
+        # Its lanes meet only once, at the end, so a narrower tile costs nothing and leaves a smaller partial.
+        while not dim.is_reduced and tiles[dim] > 4 * target.line and tiles[band] < band.size:
+            tiles[dim], tiles[band] = tiles[dim] // 2, tiles[band] * 2
     programs_per_sm = max(1, min(4, group.resident // block))
-    steps = min(-(-_programs(tiles) // (target.sms * programs_per_sm)), -(-band.size // tiles[band]))
+    steps = min(-(-programs_of(tiles) // (target.sms * programs_per_sm)), -(-band.size // tiles[band]))
     banded = tiles | {band: tiles[band] * steps}
     if steps == 1:
         return Tiling(tiles, group.resident)
     if len(group.nodes) == 1:
         return Tiling(banded, target.tile_elements)  # the generator loops
     return Tiling(banded, group.resident, band, tiles[band])
-
-
-def _programs(tiles: Tiles) -> int:
-    return math.prod(-(-dim.size // size) for dim, size in tiles.items())
 
 
 def _grown_tiles(group: Group, grid: Sequence[Dimension]) -> Tiles:
@@ -94,51 +80,14 @@ def _grown_tiles(group: Group, grid: Sequence[Dimension]) -> Tiles:
     def is_too_wide() -> bool:
         # A narrower tile that stays in registers beats a wide one that is read again.
         room = target.tile_elements if inner == 1 else max(group.resident // 2, inner * narrowest)
-        return _programs(tiles) < target.sms or (block() > room and room <= group.resident)
+        return programs_of(tiles) < target.sms or (block() > room and room <= group.resident)
 
     while contiguous and block() > smallest and is_too_wide():
         if tiles[widest := max(contiguous, key=tiles.__getitem__)] <= narrowest:
             break
         tiles[widest] //= 2
-    while block() < target.tile_elements and (block() < smallest or _programs(tiles) > 2 * target.sms):
+    while block() < target.tile_elements and (block() < smallest or programs_of(tiles) > 2 * target.sms):
         if not (growing := [dim for dim in reversed(grid) if tiles[dim] < padded(dim.extent)]):
             break
         tiles[min(growing, key=lambda dim: tiles[dim] if dim in contiguous else math.inf)] *= 2
     return tiles
-
-
-def _dot_tiling(group: Group, dot: Node, stream: Dimension | None) -> Tiling:
-    target, contraction = group.setting.target, dot.contraction
-    assert contraction is not None
-    if stream and padded(stream.extent) <= target.dot_tile:
-        stream = None
-    grid = [dim for dim in group.dims if not dim.is_reduced]
-    cut = [*grid, *filter(None, [stream])]
-    spans = {node: group.span(node, node.kept_loops, cut) for node in group.nodes if node.op.reduction_loops}
-    carried = sum(span for node, span in spans.items() if stream and node.contraction and span > 1)
-    widest = power_of_two(max(carried, *spans.values()))
-    side = max(MIN_DOT_SIZE, target.dot_tile // (2 if contraction.operand_type is F32 else 1))
-    edges = [max(MIN_DOT_SIZE, min(side, side * side // widest))] * 2
-
-    def tiles_for(edges: Sequence[int]) -> Tiles:
-        tiles = dict.fromkeys(grid, 1)
-        for loops, edge in zip((contraction.rows, contraction.columns), edges, strict=True):
-            room = edge // group.span(dot, loops, cut)
-            for dim in sorted(
-                (dim for dim in grid if dim.loops[dot] in loops), key=lambda dim: -dim.loops[dot]
-            ):
-                tiles[dim] = max(1, min(room, padded(dim.extent)))
-                room //= tiles[dim]
-        return tiles
-
-    is_split = stream in group.dims and _programs(tiles_for(edges)) < target.sms
-    step = max(MIN_DOT_SIZE, edges[0] // 2) if stream else 0
-    steps = -(-stream.size // step) if stream else 1
-    most_parts = max(1, steps // _FEWEST_STEPS) if is_split else 1
-    while _programs(tiles_for(edges)) * most_parts < target.sms and max(edges) > 2 * MIN_DOT_SIZE:
-        edges[edges.index(max(edges))] //= 2
-    tiles = tiles_for(edges)
-    if stream and most_parts > 1:
-        parts = min(most_parts, -(-2 * target.sms // _programs(tiles)))
-        tiles[stream] = step * -(-steps // parts)
-    return Tiling(tiles, max(group.resident, target.dot_tile * target.dot_width), stream, step)

@@ -33,18 +33,20 @@ def merge_partials(
     merged = []
     for combiner, partial, init, result in zip(combiners, partials, op.inits, op.results, strict=True):
         if partial.element is init.element:
-            value = _reduce(builder, combiner, partial, dims, init)
+            value = reduce_dims(builder, combiner, partial, dims, init)
         else:
             if dims:
                 start = identity_init(builder, combiner, builder.sizes(init), partial.element)
-                partial = _reduce(builder, combiner, partial, dims, start)
+                partial = reduce_dims(builder, combiner, partial, dims, start)
             value = _join_rounding(builder, combiner, partial, init)
         value.name = result.name
         merged.append(value)
     return merged
 
 
-def _reduce(builder: Builder, combiner: Combiner, partial: Value, dims: Sequence[int], init: Value) -> Value:
+def reduce_dims(
+    builder: Builder, combiner: Combiner, partial: Value, dims: Sequence[int], init: Value
+) -> Value:
     rank = partial.rank
     maps = [AffineMap.identity(rank), AffineMap.of_dims(rank, (d for d in range(rank) if d not in dims))]
     iterators = [REDUCTION if d in dims else PARALLEL for d in range(rank)]

@@ -79,7 +79,8 @@ def test_common_ops_read_as_written_by_hand():
     assert spelled("arith.select", [I1, F32, F32]) == ["tl.where(a, b, c)"]
     assert spelled("arith.extf", [BF16], [F32]) == spelled("arith.index_cast", [INDEX], [I64]) == ["a"]
     assert spelled("arith.uitofp", [I1], [F32]) == ["a.to(tl.float32)"]
-    assert spelled("math.exp", [F32]) == ["tl.exp(a)"]
+    assert spelled("math.exp", [F32]) == ["tl.exp2(a * 1.442695)"]
+    assert spelled("math.exp", [F64]) == ["tl.exp(a)"]
     assert spelled("math.exp", [F32], exact=True) == ["libdevice.exp(a)"]
     assert spelled("arith.divf", [F64, F64], exact=True) == ["a / b"]
     addition = scalar_op("arith.addf", [F32, F32])
@@ -167,7 +168,8 @@ def test_a_run_of_negative_dividends_is_not_miscompiled(name):
 
 def test_definitions_are_what_the_source_needs():
     def defined(source):
-        return [function.name for function in ast.parse(definitions(source)).body]
+        body = ast.parse(definitions(source)).body
+        return [each.targets[0].id if isinstance(each, ast.Assign) else each.name for each in body]
 
     assert defined("y = floormod(x, 3)") == ["floordiv", "floormod"]
     assert defined("y = tl.reduce(x, 0, combine_mulf)") == ["combine_mulf"]

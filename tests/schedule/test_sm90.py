@@ -1,11 +1,15 @@
 """What the default schedules compile to for an H100, at full size. Nothing runs."""
 
+import subprocess
+
 import pytest
 import torch
+import triton
 
 import tilewright as tw
 from benchmarks.linalg_text import einsum
 from benchmarks.workloads import BY_NAME, WORKLOADS
+from benchmarks.workloads.contractions import InLinalg
 from tests.support.kernels import global_accesses, meta, text_of
 
 H100_SMS, H100_SHARED_BYTES = 132, 232448
@@ -80,6 +84,43 @@ def test_attention_never_stores_its_scores(workload):
     assert len(report.launches) == (2 if is_decoding else 1)
     assert report.scratch_bytes <= (1 << 20 if is_decoding else 0)
     assert ("mma.sync" if is_decoding else "wgmma") in report.launches[0].ptx
+
+
+@pytest.mark.parametrize(
+    "workload",
+    [BY_NAME["attention_causal"], BY_NAME["attention_sinks"].resized(1, 16, 8, 4096, 128, 1024)],
+    ids=["causal", "wide window"],
+)
+def test_the_assembler_overlaps_the_dots_of_masked_attention(workload, tmp_path):
+    (tmp_path / "kernel.ptx").write_text(report_of(workload).launches[0].ptx)
+    command = [triton.knobs.nvidia.ptxas.path, "-v", "--gpu-name=sm_90a", "kernel.ptx"]
+    log = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
+    assert "registers" in log
+    assert "serialized" not in log
+
+
+def test_attention_backward_skips_what_a_mask_hides():
+    def backward(q, k, v, dout, total):
+        scores = InLinalg.causal((q @ k.transpose()).to("f32"))
+        p = scores.map("math.exp") / total
+        return (p * (dout @ v.transpose()).to("f32") - p * total).to("bf16") @ k
+
+    args = [*[meta(2, 16, 2048, 64)] * 4, meta(2, 16, 2048, 1, dtype=torch.float32)]
+    (launch,) = tw.compile(text_of(backward, *args)).explain(*args, target="sm_90").launches
+    assert launch.source.count("for step") == 2  # the diagonal, and what lies below it
+
+
+@pytest.mark.parametrize("name", ["cross_entropy_softcap", "linear_cross_entropy"])
+def test_a_label_costs_at_most_one_more_sum(name):
+    loop = report_of(BY_NAME[name]).launches[0].source.split("for step")[1]
+    assert loop.count("tl.sum(") == (2 if name == "linear_cross_entropy" else 1)
+
+
+def test_a_sum_of_long_columns_is_split_into_wide_tiles():
+    x = meta(16384, 3072)
+    report = tw.compile(text_of(lambda x: x.to("f32").sum(0).to("bf16"), x)).explain(x, target="sm_90")
+    assert report.launches[0].grid[0] >= 2 * H100_SMS
+    assert report.scratch_bytes < 0.01 * x.nbytes
 
 
 def test_attention_backward_recomputes_its_scores():

@@ -33,6 +33,10 @@ def _addresses(pointer, shape):
     return f"{pointer} + tl.reshape(tl.arange(0, {math.prod(shape)}), {list(shape)})"
 
 
+def _loaded(source, is_nvidia):
+    return triton_api.load(_IMPORTS + definitions(source, is_nvidia) + source)["kernel"]
+
+
 class Batch:
     """A kernel that loads the `inputs`, by name, and stores each expression after checking its dtype."""
 
@@ -48,7 +52,7 @@ class Batch:
             ]
         parameters = [*(f"{name}_ptr" for name in inputs), *(f"out{i}" for i in range(len(expressions)))]
         source = f"@triton.jit\ndef kernel({', '.join(parameters)}):\n" + "".join(f"    {s}\n" for s in lines)
-        self.kernel = triton_api.load(_IMPORTS + definitions(source) + source)["kernel"]
+        self.source, self.kernel = source, _loaded(source, is_nvidia=True)
 
     def _arguments(self, device):
         outputs = [torch.empty(e.shape, dtype=dtype_of(e.type), device=device) for e in self.expressions]
@@ -65,7 +69,6 @@ class Batch:
         return [output.cpu().to(dtype_of(expression.type.widened)) for output, expression in outputs]
 
     def compile(self, target):
-        compiled = triton_api.compile_for(
-            self.kernel, self._arguments("meta"), {"num_warps": 16}, TARGETS[target]
-        )
+        kernel = _loaded(self.source, TARGETS[target].backend == "cuda")
+        compiled = triton_api.compile_for(kernel, self._arguments("meta"), {"num_warps": 16}, TARGETS[target])
         return triton_api.assembly(compiled)
