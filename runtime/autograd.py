@@ -20,6 +20,9 @@ if TYPE_CHECKING:
     from tilewright.runtime.kernel import Kernel
 
 
+_untraced: Any = torch.compiler.disable
+
+
 class Gradient:
     """Of `kernel`, by the arguments at the positions `by`."""
 
@@ -111,7 +114,7 @@ class _Call(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *given: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         # Compiled autograd would trace into the compiler.
-        run = torch._disable_dynamo(_gradients) if torch.compiler.is_dynamo_compiling() else _gradients
+        run = _untraced(_gradients) if torch.compiler.is_dynamo_compiling() else _gradients
         found: tuple[torch.Tensor | None, ...] = run(ctx.gradient, ctx.scalars, ctx.saved_tensors, given)
         return None, *found
 
