@@ -22,7 +22,6 @@ from tilewright.compiler.schedule.groups import Dimension
 from tilewright.compiler.schedule.streaming import Accumulator, Ranges
 
 _MAX_CONDITIONS = 8
-PEEL = True
 _FEWEST_CLEAR_STEPS = 4  # to be worth a loop of their own
 
 
@@ -64,7 +63,7 @@ def live_stretches(
     opens, closes = map(simplify, clear)
     # Steps of an odd row are cut to be aligned, and a band has a ragged end in one program only.
     is_plain = start == ZERO and (has_dot or length % VECTOR_BYTES == ZERO)
-    if estimate(simplify(closes - opens)) < _FEWEST_CLEAR_STEPS or not (slacks or (is_plain and PEEL)):
+    if estimate(simplify(closes - opens)) < _FEWEST_CLEAR_STEPS or not (slacks or is_plain):
         return [(first, last)]
     stretches = [(first, minimum(opens, last)), (opens, closes), (maximum(opens, closes), last)]
     stretches = [(simplify(a), simplify(b)) for a, b in stretches if not is_nonnegative(a - b)]
