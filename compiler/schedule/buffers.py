@@ -44,9 +44,12 @@ def assign_buffers(block: Block, sizes: Sizes, kernel_scalars: set[Op]) -> None:
     terminator, claimed = block.terminator, set()
     for position, value in enumerate(terminator.operands):
         if value.is_tensor and not value.defined_by("tensor.empty"):
-            if (base := base_of(value)) in claimed or not _is_owned(base, block):
+            if (base := base_of(value)) in claimed:
+                terminator.set_operand(position, _copy_of_base(Builder.before(terminator), value, sizes))
+            elif not _is_owned(base, block):
                 terminator.set_operand(position, _copy(Builder.before(terminator), value, sizes))
-            claimed.add(base)
+            if _is_owned(base, block):
+                claimed.add(base)
 
 
 def _is_owned(tensor: Value, block: Block) -> bool:
@@ -66,6 +69,14 @@ def _may_be_overwritten(tensor: Value, block: Block) -> bool:
 def _copy(builder: Builder, tensor: Value, sizes: Sizes) -> Value:
     builder.span = tensor.op.span if tensor.op else builder.span
     return builder.elementwise([tensor], empty_like(builder, tensor, sizes), lambda _, args: args[:1])
+
+
+def _copy_of_base(builder: Builder, tensor: Value, sizes: Sizes) -> Value:
+    """Before any reshape, so that the kernel which makes the tensor can store it twice."""
+    if (view := tensor.defined_by(*RESHAPES)) is None:
+        return _copy(builder, tensor, sizes)
+    source = view.operands[0]
+    return builder.insert(view.clone({source: _copy_of_base(builder, source, sizes)})).result
 
 
 def _cut_long_chains(block: Block, sizes: Sizes) -> None:

@@ -188,3 +188,11 @@ def test_narrow_weights_are_masked_and_scaled_online(device, dtype):
     kernel = tw.compile(tw.export(attention, *args, mask), target="tiny")
     expected = attention(*(arg.float() for arg in args), mask)
     torch.testing.assert_close(kernel(*args, mask).float(), expected, rtol=2e-2, atol=2e-3)
+
+
+def test_a_result_with_shared_keys_is_returned_and_saved_by_one_launch(device):
+    def attention(q, k, v):
+        return (q @ k.repeat_interleave(3, 1).mT).softmax(-1) @ v.repeat_interleave(3, 1)
+
+    _, (forward, _) = train(attention, *[(2, n, LENGTH, HEAD) for n in (6, 2, 2)], device=device)
+    assert [len(region.explain().launches) for region in forward.regions] == [1]
