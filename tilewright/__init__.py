@@ -13,6 +13,7 @@ from tilewright.runtime.backend.graphs import record_graphs
 
 if TYPE_CHECKING:
     from tilewright.compiler.syntax.module import Module
+    from tilewright.runtime.backend.dynamic_sizes import Dynamic
     from tilewright.runtime.kernel import Kernel
     from tilewright.runtime.sources import SourceLike
 
@@ -63,12 +64,13 @@ def parse(source: SourceLike) -> Module:
     return read_module(source)
 
 
-def export(function: Callable[..., Any], *args: Any) -> Module:
+def export(function: Callable[..., Any], *args: Any, dynamic: Dynamic = False) -> Module:
     """Trace a PyTorch function or module to linalg, for the shapes and types of `args`.
 
     The tensors among `args` become the arguments. Other values, and tensors that the function holds, such as
-    a module's parameters, become constants.
+    a module's parameters, become constants. `dynamic` maps the positions of arguments to the dimensions whose
+    sizes may vary, as in `{0: (0, 1)}`. If it is True, all may that the function does not fix.
     """
     from tilewright.runtime.backend.export import export
 
-    return export(function, args)
+    return export(function, args, dynamic)

@@ -6,7 +6,6 @@ import torch.nn.functional as F
 
 import tilewright as tw
 from tests.support.mlir_opt import mlir_opt, needs_mlir_opt
-from tilewright.runtime.backend.export import export
 
 TILE_THE_ROWS = """
 module attributes {transform.with_named_sequence} {
@@ -44,7 +43,7 @@ def test_tensors_become_named_arguments_and_numbers_constants(device):
 @needs_mlir_opt
 def test_the_text_is_valid_upstream():
     assert "@block" in mlir_opt(str(tw.export(block, *arguments("meta"), 0.5)))
-    assert "?" in mlir_opt(str(export(block, [*arguments("meta"), 0.5], dynamic=True)))
+    assert "?" in mlir_opt(str(tw.export(block, *arguments("meta"), 0.5, dynamic=True)))
 
 
 def test_a_modules_parameters_become_constants(device):
@@ -80,20 +79,22 @@ def test_every_size_may_be_dynamic(device):
         x = F.rms_norm(x, x.shape[-1:], weight) * x.shape[0] ** -0.5 + x.var()
         return F.scaled_dot_product_attention(x, x, x, is_causal=True).flatten(0, 1)
 
-    kernel = tw.compile(export(normed_attention, [torch.empty(2, 5, 5), torch.empty(5)], dynamic=True))
+    kernel = tw.compile(tw.export(normed_attention, torch.empty(2, 5, 5), torch.empty(5), dynamic=True))
     for shape in ((3, 17, 8), (1, 1, 4)):
         args = torch.randn(shape, device=device), torch.randn(shape[-1], device=device)
         torch.testing.assert_close(kernel(*args), normed_attention(*args), rtol=1e-4, atol=1e-4)
 
 
 def test_only_the_dimensions_that_are_named_are_dynamic():
-    module = export(block, [*arguments("meta"), 0.5], dynamic={0: -2})
+    module = tw.export(block, *arguments("meta"), 0.5, dynamic={0: -2})
     assert "@block(%x: tensor<1x2x?x8xf32>, %weight: tensor<8x16xf32>)" in str(module)
 
 
 def test_a_branch_on_a_size_is_asserted(device):
     x = torch.randn(9, 3, device=device)
-    kernel = tw.compile(export(lambda x: x.sin() if x.shape[0] > 5 else x.cos(), [torch.empty(2, 3)], {0: 0}))
+    kernel = tw.compile(
+        tw.export(lambda x: x.sin() if x.shape[0] > 5 else x.cos(), torch.empty(2, 3), dynamic={0: 0})
+    )
     torch.testing.assert_close(kernel(x[:5]), x[:5].cos())
     with pytest.raises(tw.ExecutionError, match=r"arg0.shape\[0\] <= 5"):
         kernel(x)
@@ -111,4 +112,4 @@ def test_a_branch_on_a_size_is_asserted(device):
 )
 def test_what_cannot_be_dynamic_is_named(function, dynamic, message):
     with pytest.raises(tw.Error, match=message):
-        export(function, [torch.ones(1, 8)], dynamic)
+        tw.export(function, torch.ones(1, 8), dynamic=dynamic)
