@@ -42,6 +42,7 @@ _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _KERNELS: weakref.WeakSet[Kernel] = weakref.WeakSet()
 _KERNELS_LOCK = threading.Lock()
 _dispatch_modes = torch._C._len_torch_dispatch_stack
+_is_transformed = torch._C._are_functorch_transforms_active
 
 
 def allows_tf32() -> bool:
@@ -53,7 +54,7 @@ def allows_tf32() -> bool:
 
 def _signature(args: Sequence[Any]) -> Hashable:
     """All that decides how a call goes, read as cheaply as torch allows."""
-    signature: list[Any] = [allows_tf32(), _dispatch_modes()]
+    signature: list[Any] = [allows_tf32(), _dispatch_modes(), _is_transformed()]
     for arg in args:
         if type(arg) in _PLAIN:
             needs_grad = arg.requires_grad and torch.is_grad_enabled()
@@ -65,8 +66,8 @@ def _signature(args: Sequence[Any]) -> Hashable:
 
 
 def _is_tracing() -> bool:
-    """A tracer must see one op. A mode that only watches sees what the call really does."""
-    return any(mode.is_infra_mode() for mode in _get_current_dispatch_mode_stack())
+    """A tracer, or torch.func, must see one op. A mode that only watches sees what the call really does."""
+    return _is_transformed() or any(mode.is_infra_mode() for mode in _get_current_dispatch_mode_stack())
 
 
 def _dense(args: Sequence[Any]) -> list[torch.Tensor]:

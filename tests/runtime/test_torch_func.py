@@ -77,3 +77,11 @@ def test_a_transform_can_be_compiled(kernel, device):
     ours, theirs = (vmap(grad(summed(function)), (0, None)) for function in (kernel, normed))
     found = torch.compile(ours, backend="aot_eager", fullgraph=True)(x, weight)
     torch.testing.assert_close(found, theirs(x, weight), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_a_transform_may_pass_the_kernel_by(kernel, device, requires_grad):
+    x, weight = torch.randn(3, 5, device=device), torch.randn(5, device=device, requires_grad=requires_grad)
+    expected = kernel(x, weight)
+    torch.testing.assert_close(grad(lambda y: (y * kernel(x, weight)).sum())(x), expected)
+    torch.testing.assert_close(vmap(lambda y: y * kernel(x, weight))(x[None])[0], x * expected)
