@@ -20,11 +20,17 @@ from tilewright.runtime.backend.attention import draw_masks_apart
 from tilewright.runtime.backend.caches import update_caches_in_place
 from tilewright.runtime.backend.nodes import examples_around, hint, op_name
 from tilewright.runtime.backend.partition import Partition
+<<<<<<< ours
 from tilewright.runtime.backend.placement import CALLERS, place
 from tilewright.runtime.backend.regions import Settings, calls_of
+=======
+from tilewright.runtime.backend.placement import place
+from tilewright.runtime.backend.regions import Settings, calls_of, compile_together
+>>>>>>> theirs
 from tilewright.runtime.backend.saving import split_passes
 from tilewright.runtime.backend.stabilisers import detach_stabilisers
 from tilewright.runtime.compilation import known_target
+from tilewright.runtime.launch import is_gpu, target_of
 
 _OPTIONS = ("target", "tune", "cudagraphs")
 _MODES: dict[str, dict[str, Any]] = {
@@ -85,6 +91,8 @@ def _compile(settings: Settings, recorder: Any, kind: str, module: GraphModule, 
     if device.type == "meta":  # there is nothing to compute, only a plan to record
         module.recompile()
         return make_boxed_func(module)
+    if is_gpu(device):
+        compile_together(regions, settings.target or target_of(device))
     run = assemble(module, placement, partition, calls)
     if recorder and device.type == "cuda":
         run = recorder.wrap(run, kind, module, device)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,9 +12,10 @@ import torch
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Node
 
-from tilewright.compiler.diagnostics import Source
+from tilewright.compiler.diagnostics import Error, Source
 from tilewright.compiler.ir.types import I8, TensorType
 from tilewright.compiler.schedule.target import Target
+from tilewright.runtime import triton_api
 from tilewright.runtime.backend.graphs import Region
 from tilewright.runtime.backend.lowering.function import Translation, is_host_scalar, plain_name
 from tilewright.runtime.backend.lowering.table import Kind, kind_of
@@ -79,6 +81,19 @@ def _call(nodes: Sequence[Node], results: Sequence[Node], placement: Placement, 
     ops = tuple(op_name(node) for node in nodes if kind_of(node) is not Kind.VIEW)
     region = Region(ops, text, _kernel(text, settings), tuple(examples))
     return Call(region, inputs, sizes, needs_device, results)
+
+
+def compile_together(regions: Iterable[Region], target: Target) -> None:
+    """Fills Triton's cache in several threads, where the first calls would compile one kernel at a time."""
+    distinct = {(region.kernel, _layouts(region.arguments)): region for region in regions}.values()
+    # If the traced layouts cannot be compiled for, the call says so, or finds that its own can.
+    with unset_fake_temporarily(), contextlib.suppress(Error):
+        calls = [call for region in distinct for call in region.kernel.kernel_calls(region.arguments, target)]
+        triton_api.compile_all(calls, target)
+
+
+def _layouts(arguments: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple((a.shape, a.stride()) if isinstance(a, torch.Tensor) else a for a in arguments)
 
 
 @functools.lru_cache(_REMEMBERED_KERNELS)

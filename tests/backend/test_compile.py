@@ -11,6 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import tilewright as tw
+from tilewright.runtime import triton_api
 from tilewright.runtime.backend.placement import place
 
 
@@ -339,3 +340,25 @@ def test_an_optimisers_step_is_fused(randn):
         return weight.addcdiv_(gradient, square.sqrt() + 1e-8, value=-0.1) + 1
 
     assert kept(check(step, randn(9), randn(9), randn(9).abs())).keys() == {"copy_"}
+
+
+def test_a_graphs_kernels_are_compiled_together_before_its_first_call(monkeypatch, device):
+    def layers(x, weight):
+        for _ in range(3):
+            x = (x @ weight).softmax(1) @ weight
+            x = x.sin() * 1.25
+        return x
+
+    batches, compile_all = [], triton_api.compile_all
+
+    def watched(calls, target):
+        batches.append([kernel.hash for kernel in compile_all(calls, target)])
+        return compile_all(calls, target)
+
+    monkeypatch.setattr(triton_api, "compile_all", watched)
+    monkeypatch.setattr("tilewright.runtime.backend.compiler.is_gpu", lambda device: True)
+    graph = check(layers, *(torch.randn(300, 300, device=device) / 9 for _ in range(2)))
+    for region in graph.regions:
+        region.explain()
+    assert len(batches[0]) == 2
+    assert {kernel for batch in batches[1:] for kernel in batch} == set(batches[0])
