@@ -20,13 +20,8 @@ from tilewright.runtime.backend.attention import draw_masks_apart
 from tilewright.runtime.backend.caches import update_caches_in_place
 from tilewright.runtime.backend.nodes import examples_around, hint, op_name
 from tilewright.runtime.backend.partition import Partition
-<<<<<<< ours
 from tilewright.runtime.backend.placement import CALLERS, place
-from tilewright.runtime.backend.regions import Settings, calls_of
-=======
-from tilewright.runtime.backend.placement import place
 from tilewright.runtime.backend.regions import Settings, calls_of, compile_together
->>>>>>> theirs
 from tilewright.runtime.backend.saving import split_passes
 from tilewright.runtime.backend.stabilisers import detach_stabilisers
 from tilewright.runtime.compilation import known_target
