@@ -73,6 +73,25 @@ def data_parallel(rank):
     torch.testing.assert_close(model.weight.grad, expected)
 
 
+def through_the_backend(rank):
+    def function(x, weight):
+        return torch.nn.functional.layer_norm(x.sin(), (4,), weight).softmax(1).square().sum(0)
+
+    torch.manual_seed(0)
+    mesh, args = init_device_mesh("cpu", (2,)), [torch.randn(s, requires_grad=True) for s in ((6, 4), (4,))]
+    placed = zip(args, (Shard(0), Replicate()), strict=True)
+    shards = [distribute_tensor(arg.detach(), mesh, [p]).requires_grad_() for arg, p in placed]
+    ours = torch.compile(function, backend="tilewright", fullgraph=True)(*shards).full_tensor()
+    gradients = [each.full_tensor() for each in torch.autograd.grad(ours.sin().sum(), shards)]
+    torch.testing.assert_close(gradients, torch.autograd.grad(function(*args).sin().sum(), args))
+
+    model, x = Model(4, 5), torch.randn(2, 3, 4)
+    (expected,) = torch.autograd.grad(model(x.flatten(0, 1)).square().sum() / 2, model.weight)
+    replica = torch.compile(DistributedDataParallel(model), backend="tilewright")
+    replica(x[rank]).square().sum().backward()
+    torch.testing.assert_close(model.weight.grad, expected)
+
+
 if __name__ == "__main__":
     rank, store = int(sys.argv[1]), dist.FileStore(sys.argv[2], 2)
     dist.init_process_group(
@@ -80,4 +99,5 @@ if __name__ == "__main__":
     )
     dtensors()
     data_parallel(rank)
+    through_the_backend(rank)
     dist.destroy_process_group()
