@@ -14,6 +14,7 @@ from tilewright.codegen.selections import Selecting
 from tilewright.codegen.storage import Storage, Write, is_undefined
 from tilewright.codegen.sweeps import Lanes, axes_in
 from tilewright.codegen.tensors import region_of
+from tilewright.compiler.analysis.bounds import is_nonnegative
 from tilewright.compiler.analysis.contractions import contraction_of
 from tilewright.compiler.analysis.coverage import iterations_are_disjoint
 from tilewright.compiler.analysis.reductions import backward_slice, combiners_of, scan_of
@@ -76,6 +77,7 @@ class Statements:
             self.storage, op, {i for i, chain in enumerate(updates) if self._moves(chain)}, is_read
         )
         slots.start(op.inits)
+        self._promise_a_trip(op)
         with self.blocks.code.nested(*self._header(op, 0, slots.state)):
             slots.bind(op.carried)
             self.emit(op.body)
@@ -99,6 +101,14 @@ class Statements:
                     self.memory.barrier()
             self.blocks.update(slots.state, values)
         slots.finish()
+
+    def _promise_a_trip(self, op: For) -> None:
+        """ptxas serialises every dot of a kernel in which a loop of dots may be skipped from its zeros."""
+        lower, upper, _ = self.sizes.each(op.ranges[0])
+        has_dot = any(isinstance(inner, Structured) and contraction_of(inner) for inner in op.body)
+        is_fixed = lower.constant is not None and upper.constant is not None
+        if has_dot and not is_fixed and is_nonnegative(upper - lower - 1):
+            self.blocks.code.do(f"tl.assume({self.tensors.indices.compare(lower, '<', upper).text})")
 
     def _moves(self, chain: Sequence[Slice]) -> bool:
         """Registers cannot be written at an offset."""

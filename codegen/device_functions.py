@@ -116,6 +116,16 @@ def fast_tanh(x):
     return tl.where(square < 0.02, series, tl.fma(quotient, -2.0, 1.0))
 
 
+def fast_erf(x):
+    """A fit to the logarithm of erfc, good to 2e-6. Near zero that would cancel, and the series serves."""
+    size = tl.minimum(tl.abs(x), 4.0)
+    fit = tl.fma(tl.fma(tl.fma(size, 0.0001706159, -0.0037125067), size, 0.030803781), size, -0.14950345)
+    large = 1.0 - tl.exp2(tl.fma(tl.fma(fit, size, -0.9182576), size, -1.6279148) * size)
+    sign = x.to(tl.uint32, bitcast=True) & 0x80000000
+    signed = (large.to(tl.uint32, bitcast=True) | sign).to(tl.float32, bitcast=True)
+    return tl.where(tl.abs(x) > 0.06, signed, x * tl.fma(x * x, -0.3758, 1.1283792))
+
+
 def cube_root(x):
     """AMD's libdevice has no cbrt. One Newton step makes up for the rounding of the exponent."""
     size = tl.abs(x)

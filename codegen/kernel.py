@@ -128,7 +128,10 @@ class _Emitter:
         rest = self.blocks.define("tl.program_id(0)", (), I32, "program")
         program = self.indices.bind(Var("program", [0], [product(trips) - 1, 2**31 - 2]), rest)
         counters: list[Block] = []
-        for d in reversed(range(len(trips))):
+        if self.schedule.grouped_rows:
+            rest, last = self._grouped(rest, trips)
+            counters.append(last)
+        for d in reversed(range(len(trips) - len(counters))):
             count = self.indices.operand(trips[d], I32)  # the whole grid fits in 32 bits
             trip = rest
             if trips[d].constant in (0, 1):
@@ -137,11 +140,6 @@ class _Emitter:
                 trip = self.blocks.apply("{0} % {1}", I32, rest, count, hint="tile")
                 rest = self.blocks.apply("{0} // {1}", I32, rest, count, hint="rest")
             counters.insert(0, trip)
-        if self.schedule.grouped_rows:
-            counts = [self.indices.value(count, I32) for count in trips[-2:]]
-            grouped = f"tl.swizzle2d({{0}}, {{1}}, {{2}}, {{3}}, {self.schedule.grouped_rows})"
-            pair = self.blocks.apply(grouped, I32, *counters[-2:], *counts, hint="grouped")
-            counters[-2:] = [self.blocks.define(f"{pair.text}[{i}]", (), I32, "tile") for i in range(2)]
         for d, (variable, trip) in enumerate(zip(self.loop.induction_vars, counters, strict=True)):
             lower, _, step = self.sizes.each(self.loop.ranges[d])
             value = lower + self.indices.bind(Var("trip", [0], [trips[d] - 1, 2**31 - 2]), trip) * step
@@ -151,6 +149,16 @@ class _Emitter:
             self.code.hint(block.text, hint_for(variable, "program" if len(trips) == 1 else "tile"))
             self.indices.bind(unknown, block)
         return program
+
+    def _grouped(self, program: Block, trips: Shape) -> tuple[Block, Block]:
+        """The program's row and column, where a row is a point of all dimensions but the last."""
+        counts = [self.indices.value(count, I32) for count in (product(trips[:-1]), trips[-1])]
+        order = f"tl.swizzle2d({{0}} // {{2}}, {{0}} % {{2}}, {{1}}, {{2}}, {self.schedule.grouped_rows})"
+        pair = self.blocks.apply(order, I32, program, *counts, hint="grouped")
+        row, column = (self.blocks.define(f"{pair.text}[{i}]", (), I32, "tile") for i in range(2))
+        if self.schedule.runs_backwards:
+            column = self.blocks.apply("{0} - 1 - {1}", I32, counts[1], column, hint="tile")
+        return row, column
 
     def _read(self, tensor: Value, indices: Sequence[Expr], mask: Mask) -> Block:
         return self.tensors.read(tensor, indices, mask)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from typing import NamedTuple
 from tilewright.codegen.blocks import Block, Mask, union
 from tilewright.codegen.indices import NOWHERE, Indices, fits_32_bits, inside
 from tilewright.compiler.analysis.bounds import simplify
+from tilewright.compiler.analysis.footprint import points_in
 from tilewright.compiler.analysis.sizes import Shape
 from tilewright.compiler.ir.affine import ONE, ZERO, Call, Expr, product, total
 from tilewright.compiler.ir.types import I32, I64, ScalarType
@@ -71,6 +73,16 @@ class Memory:
     def __init__(self, indices: Indices) -> None:
         self.indices, self.blocks, self.code = indices, indices.blocks, indices.blocks.code
         self._accesses: list[Access] = []
+        self._spent_from = math.inf
+
+    @contextmanager
+    def last_pass(self, place: Place) -> Iterator[None]:
+        """What is written to `place`, or read from buffers as large, gives way in the cache to the rest."""
+        while isinstance(place, Window):
+            place = place.whole
+        self._spent_from = points_in(place.shape)
+        yield
+        self._spent_from = math.inf
 
     @contextmanager
     def rehearsal(self) -> Iterator[list[Access]]:
@@ -88,7 +100,7 @@ class Memory:
         mask = frozenset(slack for slack in mask if set(self.indices.axes_of([slack])) <= set(address.axes))
         address, guard = self._guard(address, mask | inside(indices, buffer.shape))
         zero = "0.0" if buffer.element.is_float else "0"
-        text = f"tl.load({address.text}{guard}{f', other={zero}' if guard else ''})"
+        text = f"tl.load({address.text}{guard}{f', other={zero}' if guard else ''}{self._policy(buffer)})"
         token = self.code.define(text, buffer.name, pinned=buffer.is_written)
         return Block(token, address.axes, buffer.element, zero_outside=mask)
 
@@ -102,11 +114,14 @@ class Memory:
         # With a stride of zero, several lanes write one address.
         address, guard = self._guard(self.blocks.broadcast(address, union(address.axes, value.axes)), mask)
         stored = self.blocks.cast(value, buffer.element).along(address.axes)
-        self.code.do(f"tl.store({address.text}, {stored}{guard})", comment)
+        self.code.do(f"tl.store({address.text}, {stored}{guard}{self._policy(buffer)})", comment)
 
     def barrier(self) -> None:
         """Orders this program's accesses to memory, across its threads."""
         self.code.do("tl.debug_barrier()")
+
+    def _policy(self, buffer: Buffer) -> str:
+        return ', eviction_policy="evict_first"' if points_in(buffer.shape) >= self._spent_from else ""
 
     def _guard(self, address: Block, mask: Mask) -> tuple[Block, str]:
         if (condition := self.indices.condition(mask)) is None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from contextlib import nullcontext
 from functools import partial
 
 from tilewright.codegen.alignment import Alignment, Piece
@@ -95,10 +96,11 @@ class Storage:
 
         def copy(piece: Piece, indices: list[Expr]) -> None:
             (index,), lanes = indices, piece.lanes
-            if backwards and not lanes.is_whole:
+            if is_last_pass := backwards and not lanes.is_whole:
                 index = (lanes.extent - 1) // lanes.size * lanes.size - index + 2 * lanes.index
             position, mask = piece.place(index)
-            self._copy(writes, [*outer, position], mask)
+            with self.memory.last_pass(writes[0][0]) if is_last_pass else nullcontext():
+                self._copy(writes, [*outer, position], mask)
 
         for piece in self.alignment.pieces(
             row, lambda index: self._copy(writes, [*outer, index], EVERYWHERE)

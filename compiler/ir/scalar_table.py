@@ -194,7 +194,7 @@ _ELEMENTARY_FUNCTIONS = (
     _function("log2", "tl", 20, "g / ({0} * LN2)"),
     _function("sin", "tl", 20, "g * cos({0})"),
     _function("cos", "tl", 20, "-g * sin({0})"),
-    _function("erf", "tl", 20, "g * TWO_OVER_ROOT_PI * exp(-{0} * {0})"),
+    _function("erf", "tl", 20, "g * TWO_OVER_ROOT_PI * exp(-{0} * {0})", fast="fast_erf({0})"),
     _function("expm1", "libdevice", 20, "g * (y + 1)"),
     _function("log10", "libdevice", 20, "g / ({0} * LN10)"),
     _function("log1p", "libdevice", 20, "g / ({0} + 1)"),

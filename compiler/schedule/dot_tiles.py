@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from tilewright.compiler.analysis.contractions import MIN_DOT_SIZE
@@ -11,6 +12,8 @@ from tilewright.compiler.schedule.graph import Node
 from tilewright.compiler.schedule.groups import Dimension, Group
 from tilewright.compiler.schedule.tiling import Tiles, Tiling, programs_of
 
+_WIDE_DEPTH = 16  # in tile sides
+_FULL = 0.9
 _FEWEST_STEPS = 4  # for each part of a split contraction, to be worth its partial result
 
 
@@ -40,6 +43,8 @@ def dot_tiling(group: Group, dot: Node, stream: Dimension | None) -> Tiling:
                 room //= tiles[dim]
         return tiles
 
+    if not stream and not is_f32 and _suits_wide_tiles(group, dot, tiles_for([side, 2 * side]), side):
+        edges = [side, 2 * side]
     is_split = stream in group.dims and programs_of(tiles_for(edges)) < target.sms
     step = max(MIN_DOT_SIZE, edges[0] // 2) if stream else 0
     if sum(carried) * edges[0] >= accumulators and sum(bool(node.contraction) for node in spans) > 2:
@@ -61,3 +66,12 @@ def dot_tiling(group: Group, dot: Node, stream: Dimension | None) -> Tiling:
         room = target.shared_bytes - len(carried) * edges[0] * row_bytes
         stages = max(2, min(stages, room // (2 * step * row_bytes)))
     return Tiling(tiles, max(group.resident, target.dot_tile * target.dot_width), stream, step, stages)
+
+
+def _suits_wide_tiles(group: Group, dot: Node, tiles: Tiles, side: int) -> bool:
+    """They load less for each product, but a multiprocessor runs one, and idles as that starts and ends."""
+    programs, sms = programs_of(tiles), group.setting.target.sms
+    is_alone = all(node is dot or node.op.is_elementwise for node in group.nodes)
+    is_deep = dot.points >= _WIDE_DEPTH * side * dot.results
+    fills_waves = min(programs, dot.results / (2 * side * side)) >= _FULL * sms * -(-programs // sms)
+    return is_alone and is_deep and fills_waves and math.prod(tiles.values()) == 2 * side * side

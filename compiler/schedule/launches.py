@@ -5,16 +5,19 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 
+from tilewright.compiler.analysis.bounds import simplify
 from tilewright.compiler.analysis.contractions import contraction_of, reuses_inputs
 from tilewright.compiler.analysis.footprint import estimate, padded, power_of_two
-from tilewright.compiler.ir.affine import Expr
-from tilewright.compiler.ir.ops import Forall, Structured
+from tilewright.compiler.analysis.sizes import Sizes
+from tilewright.compiler.ir.affine import Expr, total
+from tilewright.compiler.ir.ops import For, Forall, Structured
 from tilewright.compiler.schedule.groups import Dimension, Setting, resident_elements
 from tilewright.compiler.schedule.schedule import Schedule
 from tilewright.compiler.schedule.tiling import Tiling
 
 _MAX_THREADS = 1024
 _GROUPED_ROWS = 8
+_SKEW = 3
 _WARPGROUP_THREADS, _WARPGROUP_ROWS = 128, 64
 
 
@@ -27,7 +30,8 @@ def schedule_for(
     dots = [op for op in ops if contraction_of(op)]
     trips = sizes.trip_counts(loop)
     has_many_tiles = len(trips) > 1 and min(map(estimate, trips[-2:])) > _GROUPED_ROWS
-    is_grouped = tiling and not tiling.stream and dots and has_many_tiles
+    skew = _skew(loop, sizes) if tiling and tiling.stream and dots else 0
+    is_grouped = skew or (tiling and not tiling.stream and dots and has_many_tiles)
     tiling = tiling or Tiling({}, resident_elements(ops, setting))
     chunk = tiling.resident if tiling.stream else min(tiling.resident, 2 * target.tile_elements)
 
@@ -46,7 +50,9 @@ def schedule_for(
         spaces = [e for op, e in reductions.items() if not reuses_inputs(op, list(map(estimate, e)))]
         spaces += [sizes.shape(tile) for tile in written if not tile.defined_by("scf.for", "scf.forall")]
         threads = max(map(block, spaces), default=1) // target.thread_elements
-        threads = threads if threads <= _MAX_THREADS // 2 else min(threads // 2, _MAX_THREADS)
+        # Each step of a walk waits for all its threads, which had better be few, with many loads in flight.
+        if threads > _MAX_THREADS // 2 or (tiling.stream and not tiling.is_split):
+            threads = min(threads // 2, _MAX_THREADS)
     stages = tiling.stages or target.stages
     return Schedule(
         tiles=tuple(tiling.tiles.get(dim, 0) for dim in dims),
@@ -54,8 +60,19 @@ def schedule_for(
         resident=tiling.resident,
         chunk=chunk,
         grouped_rows=_GROUPED_ROWS if is_grouped else 0,
+        runs_backwards=skew > 0,
         prefetches=tiling.stream is not None and tiling.is_split and not dots,
         num_warps=power_of_two(threads // target.warp_size),
         num_stages=stages,
         stage_bytes=target.shared_bytes // (stages + 1),
     )
+
+
+def _skew(loop: Forall, sizes: Sizes) -> int:
+    """1 if programs take many more steps at the end of the grid's last dimension, and -1 if at its start."""
+    position, count = sizes.of(loop.induction_vars[-1]).atom, sizes.trip_counts(loop)[-1]
+    if position is None:
+        return 0
+    steps = total(sizes.trip_counts(op)[0] for op in loop.body if isinstance(op, For))
+    first, last = (estimate(simplify(steps.substitute({position: at}))) for at in (count * 0, count - 1))
+    return (last > _SKEW * first) - (first > _SKEW * last)

@@ -67,7 +67,7 @@ def live_stretches(
         return [(first, last)]
     stretches = [(first, minimum(opens, last)), (opens, closes), (maximum(opens, closes), last)]
     stretches = [(simplify(a), simplify(b)) for a, b in stretches if not is_nonnegative(a - b)]
-    if slacks:  # ptxas serialises every dot if a loop that may not run precedes one that must
+    if slacks:  # ptxas overlaps dots only if the first loop is sure to run
         stretches.sort(key=lambda stretch: not is_nonnegative(stretch[1] - stretch[0] - 1))
     return stretches
 

@@ -14,6 +14,7 @@ class Schedule:
     resident: int  # the most elements in one block: a larger iteration space is looped over
     chunk: int  # the elements in a block of such a loop
     grouped_rows: int  # of tiles that run together, to share operands in the L2 cache; 0 for the plain order
+    runs_backwards: bool  # along the last dimension of the grid, so that the longest programs start first
     prefetches: bool  # whether that loop loads ahead, as it must when few programs share a multiprocessor
     num_warps: int
     num_stages: int

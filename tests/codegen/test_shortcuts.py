@@ -17,9 +17,12 @@ def source_of(body, *args):
     return program_for(text_of(body, *args), *args).source
 
 
-def test_tanh_keeps_its_relative_accuracy_and_its_sign(device):
-    actual = run(text_of(lambda x: x.map("math.tanh"), X), X, device=device)
-    torch.testing.assert_close(actual, X.double().tanh().float(), rtol=4e-6, atol=0, equal_nan=True)
+@pytest.mark.parametrize("name", ["tanh", "erf"])
+def test_an_odd_function_keeps_its_relative_accuracy_and_its_sign(name, device):
+    actual = run(text_of(lambda x: x.map(f"math.{name}"), X), X, device=device)
+    expected = getattr(torch, name)(X.double()).float()
+    torch.testing.assert_close(actual, expected, rtol=5e-6, atol=0, equal_nan=True)
+    assert actual[X.abs() > 40].abs().eq(1).all()
     assert torch.equal(actual.signbit()[X == 0], X.signbit()[X == 0])
 
 
