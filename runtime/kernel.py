@@ -7,7 +7,7 @@ import threading
 import weakref
 from collections.abc import Hashable, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch.autograd import forward_ad
@@ -67,7 +67,8 @@ def _signature(args: Sequence[Any]) -> Hashable:
 
 def _is_tracing() -> bool:
     """A tracer, or torch.func, must see one op. A mode that only watches sees what the call really does."""
-    return _is_transformed() or any(mode.is_infra_mode() for mode in _get_current_dispatch_mode_stack())
+    modes = _get_current_dispatch_mode_stack()
+    return _is_transformed() or torch._C._is_tracing() or any(mode.is_infra_mode() for mode in modes)
 
 
 def _dense(args: Sequence[Any]) -> list[torch.Tensor]:
@@ -116,6 +117,11 @@ class Kernel:
     def __deepcopy__(self, memo: object) -> Kernel:
         """Like a function, a kernel is shared by the copies of a model that holds it."""
         return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "a kernel cannot be pickled: keep its text to compile again, and a model's state_dict"
+        )
 
     def __call__(self, *args: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():

@@ -76,6 +76,18 @@ def test_a_warm_call_is_still_seen_by_a_tracer(device):
     torch.testing.assert_close(make_fx(lambda x: kernel(x))(x)(-x), (-x).softmax(1))
 
 
+@pytest.mark.filterwarnings("ignore")  # it is deprecated, and warns of each size that is read
+def test_jit_trace_sees_one_op(device):
+    kernel, x = tw.compile(SOFTMAX), torch.randn(3, 5, device=device)
+    kernel(x)
+    torch.testing.assert_close(torch.jit.trace(lambda x: kernel(x), x)(-x), (-x).softmax(1))
+
+
+def test_pickling_a_model_that_holds_a_kernel_says_what_to_save(device):
+    with pytest.raises(TypeError, match="state_dict"):
+        torch.save(Model(device), io.BytesIO())
+
+
 def test_fake_tensors_are_checked_and_get_shapes():
     with FakeTensorMode():
         assert tw.compile(FLATTEN)(torch.empty(3, 4)).shape == (12,)
