@@ -38,7 +38,7 @@ class Partition:
         self.views = {node for node in self._ours if kind_of(node) is Kind.VIEW}
         self._inlined: set[Node] = set()  # into every region that reads them
         self._sources: dict[Node, list[Node]] = {}  # the nodes of steps that each node waits for
-        self._find_sources(graph)
+        self._find_sources(graph, placement.constants())
         self.steps = self._pulled_back(self._in_order(self._proposed()))
 
     def stored(self, node: Node) -> Node:
@@ -52,12 +52,7 @@ class Partition:
         members = reach(step.nodes, lambda node: self._inlined.intersection(node.all_input_nodes))
         return sorted(members, key=self._position.__getitem__)
 
-    def _find_sources(self, graph: Graph) -> None:
-        constants: set[Node] = set()
-        for node in self._ours:
-            is_cheap = kind_of(node) in (Kind.POINTWISE, Kind.VIEW)
-            if is_cheap and all(source in constants or is_size(source) for source in node.all_input_nodes):
-                constants.add(node)
+    def _find_sources(self, graph: Graph, constants: set[Node]) -> None:
         self._inlined = self.views | constants
         last_effect: list[Node] = []
         for node in graph.nodes:

@@ -43,6 +43,15 @@ class Placement:
     ours: dict[Node, None]  # in the graph's order, views included
     reasons: dict[Node, str]  # for the ops that give torch work to do
 
+    def constants(self) -> set[Node]:
+        """Masks and the like, which are made elementwise from sizes alone."""
+        found: set[Node] = set()
+        for node in self.ours:
+            is_cheap = kind_of(node) in (Kind.POINTWISE, Kind.VIEW)
+            if is_cheap and all(source in found or is_size(source) for source in node.all_input_nodes):
+                found.add(node)
+        return found
+
 
 def place(graph: Graph) -> Placement:
     placement = lowerable(graph)

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from tilewright.runtime.backend.attention import draw_masks_apart, shorten_row_sums
 from tilewright.runtime.backend.lowering.table import Kind, kind_of
 from tilewright.runtime.backend.matmuls import find_attention, operands
-from tilewright.runtime.backend.nodes import packet, reach
+from tilewright.runtime.backend.nodes import example, is_tensor, packet, reach
 from tilewright.runtime.backend.placement import lowerable
 
 aten = torch.ops.aten
@@ -26,9 +26,11 @@ def split_passes(joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, **opt
     draw_masks_apart(graph)
     results = [n for n in tree_leaves(graph.output_node().args)[:num_fwd_outputs] if isinstance(n, Node)]
     forward = reach(results, lambda node: node.all_input_nodes)
-    attention = find_attention(lowerable(graph).ours)
+    placement = lowerable(graph)
+    attention, constants = find_attention(placement.ours), placement.constants()
     shorten_row_sums(attention, forward)
-    repeated = attention.scores | _copies_read_by(attention.products & forward)
+    scores_and_masks = reach(attention.scores, lambda node: constants.intersection(node.all_input_nodes))
+    repeated = scores_and_masks | _copies_read_by(attention.products & forward)
     policies = dict.fromkeys(repeated, CheckpointPolicy.MUST_RECOMPUTE)
     # The gradient of a max looks for the elements that equal it, which a second computation may round away.
     policies |= {_base(n): CheckpointPolicy.MUST_SAVE for n in forward if _is_searched_for_its_extreme(n)}
@@ -39,9 +41,12 @@ def split_passes(joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, **opt
 
 
 def _copies_read_by(products: Iterable[Node]) -> set[Node]:
-    """torch copies what it transposes or repeats for a matmul. Our kernels read the original."""
+    """torch copies what it transposes, repeats, widens or scales for a matmul. Kernels read the original."""
 
     def is_copy(node: Node) -> bool:
+        if packet(node) in (aten._to_copy, aten.mul, aten.div):
+            source, *others = filter(is_tensor, node.all_input_nodes)
+            return not others and bool(example(node).itemsize >= example(source).itemsize)
         return kind_of(node) is Kind.VIEW or packet(node) in (aten.clone, aten.repeat)
 
     read = (operand for product in products for operand in operands(product))
@@ -53,5 +58,5 @@ def _base(node: Node) -> Node:
 
 
 def _is_searched_for_its_extreme(node: Node) -> bool:
-    uses = set(map(packet, node.users))
-    return aten.eq in uses and not uses.isdisjoint((aten.amax, aten.amin, aten.max, aten.min))
+    compares = any(packet(user) is aten.eq and len(user.all_input_nodes) > 1 for user in node.users)
+    return compares and any(packet(user) in (aten.amax, aten.amin, aten.max, aten.min) for user in node.users)

@@ -48,6 +48,18 @@ def test_no_scores_are_saved(device, batch):
     assert [(len(graph.regions), graph.kept) for graph in graphs] == [(1, []), (1, [])]
 
 
+@pytest.mark.parametrize("dropout", [0.0, 0.1])
+def test_torchs_own_plain_attention_saves_no_scores(device, dropout):
+    def attention(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=True)
+
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        saved, graphs = train(attention, device=device)
+    assert quadratic(saved) == [torch.bool] * bool(dropout)
+    assert [len(region.explain().launches) for region in graphs[0].regions] == [1]
+    assert not graphs[1].kept
+
+
 def weights_first(scores, v):
     weights = (scores - scores.amax(-1, keepdim=True)).exp()
     return weights / weights.sum(-1, keepdim=True) @ v
