@@ -110,10 +110,12 @@ def softmax_calls() -> dict[str, Callable[[], object]]:
     emitted = standalone_module(compilation.function, *kernel.plan(x), compilation.program)
     # More than a kernel remembers, and all in one class.
     shapes = itertools.cycle([torch.empty(m, n) for m in range(65, 128, 2) for n in range(129, 256, 2)])
+    namespace = triton_api.load(emitted)
+    os.environ["TRITON_INTERPRET"] = "1"  # too late to change how it launches, but now it takes CPU tensors
     return {
         "call_new_shape": lambda: kernel(next(shapes)),
         "call_requiring_grad": partial(kernel, learnt),
-        "call_emitted_module": partial(triton_api.load(emitted)["softmax"], x),
+        "call_emitted_module": partial(namespace["softmax"], x),
     }
 
 

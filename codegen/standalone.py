@@ -82,7 +82,10 @@ def _common_device(*tensors):
     if len(devices) > 1:
         raise ValueError(f"the arguments are on different devices: {sorted(map(str, devices))}")
     if devices:
-        return devices.pop()
+        device = devices.pop()
+        if device.type != "cuda" and not triton.knobs.runtime.interpret:
+            raise ValueError(f"the arguments are on {device}: move them to a GPU, or set TRITON_INTERPRET=1")
+        return device
     if torch.cuda.is_available():
         return torch.device("cuda", torch.cuda.current_device())
     return torch.device("cpu")

@@ -6,7 +6,7 @@ import re
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -238,13 +238,16 @@ def _read(file: str) -> Source:
 
 
 def _write(text: str, output: Path | None) -> None:
-    if output is None or str(output) == "-":
-        sys.stdout.write(text)
-        return
+    file = None if str(output) == "-" else output
     try:
-        output.write_text(text, encoding="utf-8")
+        if file:
+            file.write_text(text, encoding="utf-8")
+        else:
+            print(text, end="", flush=True)
+    except BrokenPipeError:
+        raise  # a reader such as `head` has seen enough, and typer ends quietly
     except OSError as error:
-        raise Error(f"cannot write {output}: {error.strerror}") from None
+        raise Error(f"cannot write {file or 'standard output'}: {error.strerror}") from None
 
 
 def _compile(file: str, entry: str | None, target: str | None, transform: str | None, tune: bool) -> "Kernel":
@@ -272,7 +275,11 @@ def _asking_for_inputs(kernel: "Kernel", inputs: Sequence[str] | None) -> Iterat
 
 
 def _report(error: Error) -> None:
-    sys.stdout.flush()
+    try:
+        sys.stdout.flush()
+    except OSError:
+        with suppress(OSError):
+            sys.stdout.close()  # or Python would try again as it exits
     print(error if error.at else f"error: {error}", file=sys.stderr)
 
 

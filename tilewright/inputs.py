@@ -20,7 +20,7 @@ from tilewright.runtime.arguments import checked_arguments, checked_scalar, torc
 
 DEFAULT_SIZE = 32
 _INTEGER_LIMIT = 8  # a valid shift amount for every type
-_SHAPED = re.compile(rf"((?:\d+x)*)({'|'.join(SCALAR_TYPES)})")
+_SHAPED = re.compile(rf"((?:\d{{1,19}}x)*)({'|'.join(SCALAR_TYPES)})")
 _TYPE_NAMES = {torch_dtype(element): name for name, element in reversed(SCALAR_TYPES.items())}
 _DIVISIONS = re.compile(r"arith\.(ceil|floor)?(div|rem)[su]i")
 

@@ -34,6 +34,7 @@ def emit(cli, device, monkeypatch):
         return interpret(kernel, grid, args, options)
 
     monkeypatch.setattr(triton_api.triton.JITFunction, "run", recording)
+    monkeypatch.setenv("TRITON_INTERPRET", str(int(device.type == "cpu")))
     return lambda source, *words: {
         **triton_api.load(cli("emit", "-", *words, stdin=source).out),
         "launched": launched,
@@ -106,3 +107,10 @@ def test_names_are_sanitised(emit, device, symbol, name):
 def test_a_signless_tensor_may_be_unsigned(emit, device):
     x = torch.full((3, 4), 100, dtype=torch.uint8, device=device)
     assert emit(ADD.replace("f32", "i8"))["add"](x, x).view(torch.uint8).eq(200).all()
+
+
+def test_cpu_tensors_are_refused_unless_triton_interprets(emit, monkeypatch):
+    softmax = emit(SOFTMAX.read_text())["softmax"]
+    monkeypatch.delenv("TRITON_INTERPRET")
+    with pytest.raises(ValueError, match="on cpu: move them to a GPU"):
+        softmax(torch.ones(2, 3))

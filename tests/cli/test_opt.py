@@ -56,3 +56,11 @@ def test_text_commands_import_neither_torch_nor_triton(words):
     imported = {line.split("|")[-1].strip() for line in log.splitlines()}
     assert "tilewright.cli" in imported
     assert not imported & {"torch", "triton"}
+
+
+def test_a_full_disk_behind_standard_output_is_an_error():
+    with open("/dev/full", "w") as full:
+        command = [sys.executable, "-m", "tilewright", "opt", SOFTMAX]
+        ended = subprocess.run(command, cwd=ROOT, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert ended.stderr == "error: cannot write standard output: No space left on device\n"
+    assert ended.returncode == 1
