@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from tilewright.compiler.analysis.axes import Axis, axis_through
 from tilewright.compiler.assumptions import Assumptions
 from tilewright.compiler.ir.ops import Function
-from tilewright.compiler.ir.types import I1
+from tilewright.compiler.ir.types import I1, INDEX
 from tilewright.compiler.schedule.target import Target
 from tilewright.runtime.arguments import (
     checked_arguments,
@@ -52,8 +52,8 @@ def allows_tf32() -> bool:
         return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
 
 
-def _signature(args: Sequence[Any]) -> Hashable:
-    """All that decides how a call goes, read as cheaply as torch allows."""
+def _signature(args: Sequence[Any], has_index: bool) -> Hashable:
+    """All that decides how a call goes, read as cheaply as torch allows. Of scalars, only an index does."""
     signature: list[Any] = [allows_tf32(), _dispatch_modes(), _is_transformed()]
     for arg in args:
         if type(arg) in _PLAIN:
@@ -61,7 +61,7 @@ def _signature(args: Sequence[Any]) -> Hashable:
             layout = arg.shape, arg.stride(), arg.data_ptr() & 15
             signature += type(arg), arg.dtype, arg.device, layout, arg.is_neg(), needs_grad
         else:
-            signature += type(arg), arg if isinstance(arg, int) else None
+            signature += type(arg), arg if has_index and isinstance(arg, int) else None
     return tuple(signature)
 
 
@@ -96,6 +96,7 @@ class Kernel:
         self.compilation, self.target = compilation, target
         self.function = compilation.original
         self._scalars = [arg for arg in self.function.args if not arg.is_tensor]
+        self._has_index = any(arg.type is INDEX for arg in self._scalars)
         self._scalar_results = {
             position: bool if value.type is I1 else float if value.element.is_float else int
             for position, value in enumerate(self.function.returned)
@@ -156,7 +157,7 @@ class Kernel:
         """A call, with its results always in a sequence."""
         values = self._with_checked_scalars(args) if self._scalars else args
         try:
-            known = self._seen.get(_signature(values))
+            known = self._seen.get(_signature(values, self._has_index))
         except RuntimeError:  # a sparse, nested or wrapped tensor
             known = None
         if known is not None and forward_ad._current_level < 0:
@@ -187,7 +188,7 @@ class Kernel:
         """A call on real tensors that autograd and tracers have already dealt with."""
         values = self._with_checked_scalars(args) if self._scalars else args
         with torch.no_grad():
-            if (known := self._seen.get(_signature(values))) is None:
+            if (known := self._seen.get(_signature(values, self._has_index))) is None:
                 return self._run(values)
             return known[0](*values, device=known[1])
 
@@ -242,16 +243,18 @@ class Kernel:
         request = self._request(values)
         device, model = request.device, self._variants.model_for_call(request)
         host = self._variants.get(request.assumptions, model).loaded.host_on(device)
+        results = host(*values, device=device)  # first, because arguments that it refuses chose no schedule
         tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
         # Only then does the signature name the device and the layouts.
         if tensors and all(type(tensor) in _PLAIN for tensor in tensors) and not _dispatch_modes():
             if len(self._seen) >= _REMEMBERED_SIGNATURES:
                 self._seen.clear()
             if all(arg is value for arg, value in zip(args, values, strict=True) if torch.is_tensor(arg)):
-                self._seen[_signature(values)] = host, device
+                self._seen[_signature(values, self._has_index)] = host, device
             else:
-                self._seen[_signature(self._with_checked_scalars(args))] = self._converting(host), device
-        return host(*values, device=device)
+                signature = _signature(self._with_checked_scalars(args), self._has_index)
+                self._seen[signature] = self._converting(host), device
+        return results
 
     def _converting(self, host: Host) -> Host:
         """For tensors that kernels cannot take as they are: unsigned, or lazily negated."""

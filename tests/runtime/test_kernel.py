@@ -55,6 +55,7 @@ def test_scalar_arguments_may_change_between_calls(device):
     kernel, x = tw.compile(SCALE), torch.arange(5.0, device=device)
     for factor, shift in [(2.0, 1), (0.5, 1), (3, 16), (2.0, -7), (2.0, 2**31 - 1)]:
         torch.testing.assert_close(kernel(x, factor, shift), x * factor + shift)
+    assert len(kernel._seen) == 1
 
 
 def test_scalar_results_are_python_numbers_of_their_types():
@@ -79,9 +80,11 @@ def test_a_device_assert_is_a_located_error_in_the_interpreter():
 
 
 def test_contradictory_sizes_are_a_located_error(device):
+    kernel = tw.compile(ADD)
     with pytest.raises(tw.ExecutionError) as caught:
-        tw.compile(ADD)(torch.ones(3, 4, device=device), torch.ones(5, 4, device=device))
+        kernel(torch.ones(3, 4, device=device), torch.ones(5, 4, device=device))
     assert caught.value.at.line == 2
+    assert not kernel._seen
 
 
 def test_check_raises_when_the_reference_differs(device, monkeypatch):
