@@ -134,6 +134,15 @@ def test_zero_dimensional_and_empty_tensors(randn):
     assert not check(function, randn(), randn(0, 3)).kept
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_negative_pad_crops(randn, dynamic):
+    def function(x):
+        return F.pad(x, (-1, 2, 1, -2), value=3), F.pad(x, (-2, -1)), F.pad(x, (1, 4 - x.shape[0]))
+
+    assert not check(function, randn(5, 9), dynamic=dynamic).kept
+    torch.testing.assert_close(compiled(function, dynamic=dynamic)(x := randn(3, 7)), function(x))
+
+
 def test_a_graph_with_no_tensor_input(device):
     assert not check(lambda: torch.arange(5, device=device)[:, None] > torch.ones(3, device=device)).kept
 

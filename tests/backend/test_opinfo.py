@@ -88,7 +88,7 @@ def check(op, dtype, device, count):
 
 
 # Uses of a lowered op that the backend does not take.
-LEFT_TO_TORCH = ("depends on the contents", "pads by a negative width", "embedding_renorm", "kernels have no")
+LEFT_TO_TORCH = ("depends on the contents", "embedding_renorm", "kernels have no")
 
 
 @pytest.mark.xdist_group("opinfo")

@@ -139,11 +139,11 @@ def _concat(emitter: Emitter, out: Spec, tensors: Sequence[Tensor], dim: int = 0
 
 
 def _pad(emitter: Emitter, out: Spec, x: Tensor, widths: Sequence[Size], value: Number = 0) -> Tensor:
-    if any(emitter.symbols.hint(width) < 0 for width in widths) or not isinstance(value, int | float):
-        raise NotLowered("it pads by a negative width, or with a computed value")
+    if not isinstance(value, int | float):
+        raise NotLowered("it pads with a computed value")
+    widths = [*widths, *[0] * (2 * x.rank - len(widths))]
     if 0 in x.shape:
         return emitter.full(out, value)
-    widths = [*widths, *[0] * (2 * x.rank - len(widths))]
     lists = {"low": emitter.indices(widths[0::2][::-1]), "high": emitter.indices(widths[1::2][::-1])}
     constant = Element.constant(emitter.builder, value, out.element).value
     region = emitter.builder.region([INDEX] * x.rank, "tensor.yield", lambda *_: [constant])
