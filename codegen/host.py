@@ -146,6 +146,8 @@ class Host:
             text = f"{self.values[source.tensor]}.stride({source.dim})"
         elif isinstance(source, Origin):
             text = self._value(source.value) if source.dim is None else self._dim(source.value, source.dim)
+            if source.value.type is I1:  # torch takes no bool for a size, and Triton would type it as i1
+                text = f"int({text})"
         else:
             return str(source)
         return text if source.divisor == times else f"({text} // {source.divisor})"
@@ -208,10 +210,7 @@ class Host:
     def _argument(self, argument: Argument) -> str:
         if isinstance(argument, Scratch):
             return self._allocate(argument.name, argument.shape, argument.element)
-        if isinstance(argument, Value):
-            return self._value(argument)
-        is_flag = isinstance(argument.source, Origin) and argument.source.value.type is I1
-        return f"int({self._atom(argument)})" if is_flag else self._atom(argument)
+        return self._value(argument) if isinstance(argument, Value) else self._atom(argument)
 
     def _for(self, loop: For) -> None:
         bounds = [self._value(bound) for bound in loop.operands[:3]]

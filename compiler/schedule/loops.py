@@ -136,8 +136,9 @@ def _as_grid(nest: _Nest, depth: int, sizes: Sizes) -> Forall:
 def _has_small_steps(loop: For, sizes: Sizes, small: int) -> bool:
     spaces = [sizes.extents(op) for op in loop.walk() if isinstance(op, Structured)]
     spaces += [sizes.shape(result) for result in loop.results]
-    leaves = (leaf for result in loop.results for size in sizes.shape(result) for leaf in size.leaves())
-    keeps_sizes = all(origin_of(leaf).value not in loop.results for leaf in leaves)
+    # A later assert may fix a result's size, even if that of the carried tensor changes from trip to trip.
+    pairs = zip([*loop.carried, *loop.results], loop.inits * 2, strict=True)
+    keeps_sizes = all(sizes.shape(tensor) == sizes.shape(init) for tensor, init in pairs)
     return keeps_sizes and all(math.prod(map(padded, extents)) <= small for extents in spaces)
 
 
