@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch._functorch.partitioners import min_cut_rematerialization_partition
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import CheckpointPolicy
 
 from tilewright.runtime.backend.attention import draw_masks_apart, shorten_row_sums
 from tilewright.runtime.backend.lowering.table import Kind, kind_of
 from tilewright.runtime.backend.matmuls import find_attention, operands
-from tilewright.runtime.backend.nodes import example, is_tensor, packet, reach
-from tilewright.runtime.backend.placement import lowerable
+from tilewright.runtime.backend.nodes import example, is_size, is_tensor, packet, reach
+from tilewright.runtime.backend.placement import lowerable, writes_in_place
 
 aten = torch.ops.aten
 
@@ -34,6 +35,7 @@ def split_passes(joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, **opt
     policies = dict.fromkeys(repeated, CheckpointPolicy.MUST_RECOMPUTE)
     # The gradient of a max looks for the elements that equal it, which a second computation may round away.
     policies |= {_base(n): CheckpointPolicy.MUST_SAVE for n in forward if _is_searched_for_its_extreme(n)}
+    policies |= dict.fromkeys(_readers_of_overwritten_inputs(graph), CheckpointPolicy.MUST_SAVE)
     for node in forward.intersection(policies):
         if "recompute" not in node.meta:  # else the user's checkpoint has decided
             node.meta.update(recompute=policies[node], ac_graph_id=0)
@@ -45,12 +47,28 @@ def _copies_read_by(products: Iterable[Node]) -> set[Node]:
 
     def is_copy(node: Node) -> bool:
         if packet(node) in (aten._to_copy, aten.mul, aten.div):
-            source, *others = filter(is_tensor, node.all_input_nodes)
-            return not others and bool(example(node).itemsize >= example(source).itemsize)
+            sizes = [example(source).itemsize for source in node.all_input_nodes if is_tensor(source)]
+            return len(sizes) == 1 and example(node).itemsize >= sizes[0]
         return kind_of(node) is Kind.VIEW or packet(node) in (aten.clone, aten.repeat)
 
     read = (operand for product in products for operand in operands(product))
     return reach(filter(is_copy, read), lambda node: filter(is_copy, node.all_input_nodes))
+
+
+def _readers_of_overwritten_inputs(graph: Graph) -> set[Node]:
+    """Run again in the backward pass, they would read the new contents.
+
+    A plain clone of an input counts too: it is made because someone will write to the input after the call.
+    """
+
+    def is_view(node: Node) -> bool:
+        return node.target is operator.getitem or bool(getattr(node.target, "is_view", False))
+
+    written = (node.all_input_nodes[0] for node in graph.nodes if writes_in_place(node))
+    aliases = reach(written, lambda node: filter(is_view, node.users))
+    readers = {user for node in aliases for user in node.users if not is_size(user)} - aliases
+    clones = graph.find_nodes(op="call_function", target=aten.clone.default)
+    return readers | {clone for clone in clones if clone.args[0].op == "placeholder" and not clone.kwargs}
 
 
 def _base(node: Node) -> Node:

@@ -103,6 +103,41 @@ def test_inputs_are_mutated(randn):
     check(swap_and_scale, randn(4, 4), randn(4, 4))
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda x, old: (x * old.clone()).sin(),
+        lambda x, old: (x + old.diagonal(0, 0, 1)[0]).sin(),
+        lambda x, old: (x @ (old * 2).mT).softmax(-1) @ old.clone(),
+        lambda x, old: (x @ x.mT + old[:, None, :, 0]).softmax(-1) @ x,
+    ],
+    ids=["copy", "view", "keys", "bias"],
+)
+def test_a_gradient_sees_what_an_input_held_before_it_was_written(randn, read, dynamic):
+    def step(x, memory):
+        result = read(x, memory)
+        memory.add_(x.detach())
+        return result
+
+    x, memory = randn(4, 9, 4, requires_grad=True), randn(4, 9, 4)
+    results = (function(x, memory.clone()) for function in (compiled(step, dynamic=dynamic), step))
+    torch.testing.assert_close(
+        *(torch.autograd.grad(y.sin().sum(), x) for y in results), rtol=1e-4, atol=1e-4
+    )
+
+
+def test_an_input_that_was_cloned_may_be_written_after_the_call(randn):
+    def attention(x, memory):
+        keys = memory.clone()
+        return (x @ keys.mT).softmax(-1) @ keys
+
+    x, memory = randn(2, 9, 4, requires_grad=True), randn(2, 9, 4)
+    results = compiled(attention)(x, memory), attention(x, memory)
+    memory.zero_()
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in results), rtol=1e-4, atol=1e-4)
+
+
 @pytest.mark.parametrize("reads_old", [False, True])
 def test_a_cache_is_updated_in_place_unless_its_old_contents_are_read(randn, device, reads_old):
     def step(cache, at, row):
