@@ -72,6 +72,41 @@ def branch(w: Writer, step) -> list[Value]:
     return results
 
 
+def resizing(w: Writer, step) -> list[Value]:
+    """A loop or a branch that yields a tensor whose length differs between its trips, or its arms."""
+    model = w.tensor(lambda tensor: tensor.shape and not tensor.shape[0].varying, rank=2)
+    most, *rest = model.shape
+    result, carried = (
+        w.fresh(model.element, [Size(0, True), *rest], max(TAME, model.bound)) for _ in range(2)
+    )
+
+    def part() -> Value:
+        length = position(w, Expressions(w, w.scalars()[-1:]).of_all("index"), most.count + 1)
+        whole = shaped_like(w, model, result.bound)
+        return w.slice(whole, [0] * len(model.shape), [Size(most.count, varying=length.name), *rest])
+
+    def measured(tensor: Value) -> Value:
+        length = w.op(f"tensor.dim {tensor}, {w.constant(0)} : {tensor.type}", "index")
+        return replace(tensor, shape=(Size(most.count, varying=length.name), *rest))
+
+    def finish_region() -> None:
+        w.steps(step, 0.5, most=2)
+        w.line(f"scf.yield {typed([part()])}")
+
+    if w.choose.chance(0.5):
+        counter, init = w.fresh("index"), part()
+        bounds = f"{counter} = {w.index(0)} to {w.index(w.choose.pick([2, 3, 0]))} step {w.index(1)}"
+        with w.region(f"{result} = scf.for {bounds} iter_args({carried} = {init}) -> {result.type} {{"):
+            w.values += [counter, measured(carried)]
+            finish_region()
+    else:
+        with w.region(f"{result} = scf.if {Expressions(w).any('i1')} -> {result.type} {{", None):
+            finish_region()
+        with w.region("} else {"):
+            finish_region()
+    return [measured(result)]
+
+
 def _affine(w: Writer, name: str, results: str, *operands) -> str:
     symbols = listed(f"s{i}" for i in range(len(operands)))
     return w.op(f"affine.{name} affine_map<()[{symbols}] -> ({results})>()[{listed(operands)}]", "index").name

@@ -29,7 +29,13 @@ _MOVEMENT = {
     **dict.fromkeys([movement.transpose, movement.reshape, movement.recast], 0.4),
     **dict.fromkeys([movement.insert, movement.small_tensor, movement.prefix], 0.4),
 }
-_CONTROL = {control.forall: 3, control.loop: 2, control.tile_loop: 1.5, control.branch: 1}
+_CONTROL = {
+    control.forall: 3,
+    control.loop: 2,
+    control.tile_loop: 1.5,
+    control.branch: 1,
+    control.resizing: 1,
+}
 _ROWS = {rows.row_pattern: 3, rows.attention: 1}
 
 _NAMED = dict.fromkeys([named.broadcast, named.generate, named.pack, named.pooling], 0.25)
