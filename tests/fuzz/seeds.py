@@ -46,7 +46,7 @@ def _search(seed: int, family: str | None, is_wanted: Callable[[str], bool]):
         if is_wanted(text):
             raise _Found
 
-    source = random.Random(seed)
+    source = random.Random(f"{seed} {family}")
     while not tried:  # a few programs need more choices than there is room for
         with contextlib.suppress(_Found):
             test.hypothesis.fuzz_one_input(source.randbytes(_BYTES))
