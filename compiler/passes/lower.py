@@ -4,12 +4,19 @@ from __future__ import annotations
 
 from tilewright.compiler.ir.ops import Function
 from tilewright.compiler.passes.driver import apply_patterns
-from tilewright.compiler.passes.lowering import nested, packing, scatters, tensors
+from tilewright.compiler.passes.lowering import nested, packing, scans, scatters, tensors
 
 
 def lower(function: Function) -> None:
     """Express every op that is outside the normal form by ops that are in it."""
-    apply_patterns(function, [*tensors.PATTERNS, *packing.PATTERNS, *scatters.PATTERNS, *nested.PATTERNS])
+    patterns = [*tensors.PATTERNS, *packing.PATTERNS, scans.lower_scan, *scatters.PATTERNS, *nested.PATTERNS]
+    apply_patterns(function, patterns)
+
+
+def sort_scatters(function: Function) -> None:
+    """Lower each large scatter whose indices may repeat to a sort of its updates, and a grid."""
+    if any(op.name.endswith(".scatter") for op in function.walk()):
+        apply_patterns(function, [scatters.lower_large_scatter])
 
 
 def generalize_named_ops(function: Function) -> None:

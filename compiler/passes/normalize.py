@@ -20,7 +20,7 @@ from tilewright.compiler.passes.extracts import read_extracts_as_inputs
 from tilewright.compiler.passes.fusion import fuse_where_it_pays
 from tilewright.compiler.passes.index_tables import compute_index_tables
 from tilewright.compiler.passes.inlining import inline_calls, reject_test_ops
-from tilewright.compiler.passes.lower import lower
+from tilewright.compiler.passes.lower import lower, sort_scatters
 from tilewright.compiler.passes.size_checks import insert_size_checks
 from tilewright.compiler.passes.unit_dims import fold_unit_dims
 
@@ -64,6 +64,7 @@ NORMALIZE: list[tuple[str, Pass]] = [
     ("inline", inline_calls),
     ("reject-test-ops", reject_test_ops),
     ("insert-size-checks", insert_size_checks),
+    ("sort-scatters", sort_scatters),
     ("lower", lower),
     ("canonicalize", canonicalize),
     ("simplify-generics", simplify_generics),
@@ -76,5 +77,5 @@ def normalize(function: Function, notes: list[Refusal] | None = None) -> None:
     for _, step in NORMALIZE:
         if step is fuse:
             fuse(function, notes)
-        else:
+        elif step is not sort_scatters:  # the gradient of its grid would take a buffer for each bucket
             step(function)

@@ -19,7 +19,7 @@ _STRUCTURED = {
     structured.selection: 1,
     structured.scan: 0.6,
     structured.contraction: 1,
-    structured.convolution: 0.4,
+    structured.convolution: 0.7,
     structured.scattered: 0.4,
     named.on_tensors: 0.6,
 }

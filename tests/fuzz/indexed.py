@@ -46,7 +46,7 @@ def scatter(w: Writer) -> list[Value]:
 def update_rows(w: Writer) -> list[Value]:
     """torch-mlir's scatter, with a body whose result depends on the order of a row's updates."""
     dest = _target(w)
-    rows = w.size(most=min(12, w.max_points // points(dest.shape[1:])))
+    rows = w.size(w.choose.pick([3, 70, 1, 12, 100, 0]) if points(dest.shape[1:]) < 100 else 3)
     updates = w.operand([rows, *dest.shape[1:]], dest.element)
     operands = f"ins({typed([updates, _positions(w, rows, dest.shape[0].count, 'i32')])})"
     result = w.fresh(dest.element, dest.shape, max(TAME, dest.bound))

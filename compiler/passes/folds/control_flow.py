@@ -1,4 +1,4 @@
-"""Branches and loops whose course is known."""
+"""Branches and loops whose course is known, and what is static about a loop."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from tilewright.compiler.ir.core import Op
 from tilewright.compiler.ir.ops import For, Forall, Loop, constant_of
 from tilewright.compiler.passes.bodies import inline_block
 from tilewright.compiler.passes.rewrite import Outcome, Rewriter, pattern
+from tilewright.compiler.passes.views import refined
 
 
 @pattern("scf.if")
@@ -46,6 +47,27 @@ def forward_unchanged_values(loop: For, rewriter: Rewriter) -> Outcome:
     return None
 
 
+@pattern(For)
+def make_carried_static(loop: For, rewriter: Rewriter) -> Outcome:
+    """A cast after a loop would hide that its result can be built where it is to go."""
+    for position, (arg, init, result) in enumerate(zip(loop.carried, loop.inits, loop.results, strict=True)):
+        source, sizes = refined(init), rewriter.unassumed
+        if source.type == init.type or sizes.shape(arg) != sizes.shape(init):
+            continue
+        loop.set_operand(3 + position, source)
+        for value, first_user in ((arg, loop.body.first), (result, loop.next)):
+            assert first_user is not None
+            uses, value.type = list(value.uses), source.type
+            as_before = rewriter.at(first_user).cast(value, init.type)
+            for user, operand in uses:
+                user.set_operand(operand, as_before)
+                rewriter.revisit(user)
+        end = loop.body.terminator
+        end.set_operand(position, rewriter.at(end).cast(end.operands[position], source.type))
+        return loop.results
+    return None
+
+
 @pattern(Forall)
 def make_bounds_static(loop: Forall, rewriter: Rewriter) -> Outcome:
     old = loop.lists
@@ -58,4 +80,10 @@ def make_bounds_static(loop: Forall, rewriter: Rewriter) -> Outcome:
     return new.results
 
 
-PATTERNS = [inline_taken_branch, fold_short_loop, forward_unchanged_values, make_bounds_static]
+PATTERNS = [
+    inline_taken_branch,
+    fold_short_loop,
+    forward_unchanged_values,
+    make_carried_static,
+    make_bounds_static,
+]

@@ -1,64 +1,27 @@
-"""Scans, gathers and scatters."""
+"""Gathers and scatters."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
-from tilewright.compiler.ir.affine import AffineMap, minimum, product
-from tilewright.compiler.ir.attributes import Scalar
+from tilewright.compiler.analysis.bounds import upper_bound
+from tilewright.compiler.ir.affine import minimum, product
 from tilewright.compiler.ir.builder import Builder, parallel_insert
-from tilewright.compiler.ir.core import Block, Index, Op, Value
-from tilewright.compiler.ir.ops import PARALLEL, REDUCTION
-from tilewright.compiler.ir.scalar_ops import SCALAR_OPS
-from tilewright.compiler.passes.bodies import inline_block, value_or_block
+from tilewright.compiler.ir.core import Index, Op, Value
+from tilewright.compiler.ir.ops import Forall, Structured
+from tilewright.compiler.ir.types import I32
+from tilewright.compiler.passes.bodies import inline_block
 from tilewright.compiler.passes.checker import assert_within
+from tilewright.compiler.passes.lowering.buckets import Buckets, sort_into_buckets
 from tilewright.compiler.passes.lowering.tensors import delinearized, loop_indices
 from tilewright.compiler.passes.rewrite import Outcome, Rewriter, pattern
 from tilewright.compiler.passes.views import as_index
 
 _SCATTER_TILE = 256  # elements of the innermost dimension that one program updates
-
-
-@pattern("tm_tensor.scan")
-def lower_scan(op: Op, rewriter: Rewriter) -> Outcome:
-    """A reduction that also writes each partial result."""
-    (source, output, given), axis = op.operands, op.attrs["dimension"]
-    is_inclusive, returns_total = op.attrs["inclusive"], bool(op.results[1].uses)
-    identity = _identity_of(op.body) if is_inclusive else None
-    start = given
-    if identity is not None:
-        start = rewriter.fill(rewriter.constant(identity, source.element), rewriter.empty_like(given))
-    last = rewriter.compute(lambda length: length - 1, rewriter.dim(source, axis))
-
-    def body(builder: Builder, args: Sequence[Value]) -> list[Value]:
-        element, total, _ = args
-        if identity is not None or not (is_inclusive or returns_total):
-            (combined,) = inline_block(builder, op.body, [total, element])
-        else:
-            edge, value = (0, element) if is_inclusive else (last, total)
-            at_edge = builder.compare("eq", builder.loop_index(axis), edge)
-            combined = value_or_block(builder, at_edge, value, op.body, [total, element])
-        return [combined, combined if is_inclusive else total]
-
-    whole = AffineMap.identity(source.rank)
-    row = AffineMap.of_dims(source.rank, (d for d in range(source.rank) if d != axis))
-    iterators = [REDUCTION if d == axis else PARALLEL for d in range(source.rank)]
-    total, partials = rewriter.generic(
-        [source], [start, output], [whole, row, whole], iterators, body
-    ).results
-    if is_inclusive and returns_total:
-        # The accumulator takes what the body yields, and the body first runs on the second element.
-        total = rewriter.scalar("arith.select", rewriter.compare("sgt", last, 0), total, given)
-    return [partials, total]
-
-
-def _identity_of(body: Block) -> Scalar | None:
-    """If the body is one known combiner, and no more."""
-    step = body.terminator.operands[0].op
-    if step is None or step is not body.first or step.next is not body.last or step.name not in SCALAR_OPS:
-        return None
-    identity = SCALAR_OPS[step.name].identity
-    return identity(step.result.element) if identity and set(step.operands) == set(body.args) else None
+_PROGRAMS = 1024  # that are enough to fill a GPU
+_UPDATES_PER_BUCKET, _ROWS_PER_BUCKET = 32, 256  # either is more work than sorting the updates is
+_MAX_SORT_ENTRIES = 2**23
 
 
 def _indexed_dims(op: Op) -> Sequence[int]:
@@ -111,54 +74,124 @@ def lower_scatter(op: Op, rewriter: Rewriter) -> Outcome:
 
     Otherwise each applies every update in order.
     """
-    updates, dest, indices = window_operands(op)
-    indexed, along = _indexed_dims(op), window_dims(op)
-    window = [1 if source is None else rewriter.dim(updates, source) for source in along]
-    batch, dest_sizes = rewriter.sizes(indices)[:-1], rewriter.sizes(dest)
-    count = rewriter.compute(lambda *sizes: product(sizes), *batch)
-    free = [d for d in range(dest.rank) if d not in indexed]
-    steps = {d: _SCATTER_TILE if d == free[-1] else 1 for d in free}
-    shared = [d for d in free if isinstance(size := window[d], Value) or size > steps[d]]
-    # Unique indices may still start windows that overlap.
-    is_unique = op.attrs.get("unique", op.attrs.get("unique_indices")) and all(
-        window[d] == 1 for d in indexed
-    )
-    ranges: list[tuple[Index, Index, Index]] = [(0, window[d], steps[d]) for d in shared]
-    grid = rewriter.forall([*ranges, (0, count, 1)] if is_unique else ranges or [(0, 1, 1)], [dest])
+    scatter = _Scatter(op, rewriter)
+    return [scatter.at_once() if scatter.is_unique else scatter.in_order(buckets=1)]
 
-    program = Builder(grid.body, grid.body.terminator, op.span)
-    origin: list[Index] = [0] * dest.rank
-    for d, start in zip(shared, grid.induction_vars, strict=False):
-        origin[d] = start
-        window[d] = (
-            1
-            if steps[d] == 1
-            else program.compute(lambda n, i: minimum(_SCATTER_TILE, n - i), window[d], start)
+
+@pattern("tensor.scatter", "tm_tensor.scatter")
+def lower_large_scatter(op: Op, rewriter: Rewriter) -> Outcome:
+    """Deal the indexed rows out to buckets. Each program applies the updates of one, in their order."""
+    if any(isinstance(outer, Forall | Structured) for outer in op.ancestors()):
+        return None
+    scatter = _Scatter(op, rewriter)
+    buckets = scatter.buckets_worth_having()
+    return [scatter.in_order(buckets)] if buckets > 1 else None
+
+
+class _Scatter:
+    def __init__(self, op: Op, rewriter: Rewriter) -> None:
+        self.op, self.rewriter = op, rewriter
+        self.updates, self.dest, self.indices = window_operands(op)
+        self.indexed, self.along = _indexed_dims(op), window_dims(op)
+        self.window = [1 if source is None else rewriter.dim(self.updates, source) for source in self.along]
+        # Unique indices may still start windows that overlap.
+        is_marked = op.attrs.get("unique", op.attrs.get("unique_indices"))
+        self.is_unique = is_marked and all(self.window[d] == 1 for d in self.indexed)
+        self.origin: list[Index] = [0] * self.dest.rank  # of a program's part of each window
+        self.batch, self.sizes = rewriter.sizes(self.indices)[:-1], rewriter.sizes(self.dest)
+        self.count = rewriter.compute(lambda *sizes: product(sizes), *self.batch)
+        free = [d for d in range(self.dest.rank) if d not in self.indexed]
+        steps = {d: _SCATTER_TILE if d == free[-1] else 1 for d in free}
+        self.steps = {d: n for d, n in steps.items() if isinstance(size := self.window[d], Value) or size > n}
+
+    def buckets_worth_having(self) -> int:
+        """A power of two, so that the low bits of an index name its bucket."""
+        if self.is_unique or not self.indexed or self.window[self.indexed[0]] != 1:
+            return 1
+        sizes = [self.count, self.sizes[self.indexed[0]], *(self.window[d] for d in self.steps)]
+        bounds = [bound for size in self.rewriter.exprs(sizes) if (bound := upper_bound(size) or 0) > 0]
+        if len(bounds) < len(sizes):
+            return 1
+        count, rows, *widths = bounds
+        tiles = math.prod(-(-width // step) for width, step in zip(widths, self.steps.values(), strict=True))
+        wanted = max(count // _UPDATES_PER_BUCKET, rows // _ROWS_PER_BUCKET)
+        most = max(1, min(wanted, rows, _PROGRAMS // tiles, _MAX_SORT_ENTRIES // count))
+        return 1 << (most.bit_length() - 1)
+
+    def at_once(self) -> Value:
+        grid, program = self._grid([(0, self.count, 1)])
+        (shared_out,), row = grid.carried, delinearized(program, grid.induction_vars[-1], self.batch)
+        offsets = self._offsets(program, row, self.origin)
+        parallel_insert(self._updated(program, row, shared_out, offsets), shared_out, offsets, self.window)
+        return grid.result
+
+    def in_order(self, buckets: int) -> Value:
+        """A program's tile has the rows that are equal to its bucket, modulo `buckets`."""
+        rank, rows = self.dest.rank, self.indexed[0] if buckets > 1 else None
+        queues = None if rows is None else self._sorted(buckets)
+        grid, program = self._grid([(0, buckets, 1)] if queues else [])
+        starts, strides = list(self.origin), [buckets if d == rows else 1 for d in range(rank)]
+        sizes = [self.sizes[d] if d in self.indexed else self.window[d] for d in range(rank)]
+        first: Index = 0
+        trips = self.count
+        if queues and rows is not None:
+            starts[rows] = bucket = grid.induction_vars[-1]
+            sizes[rows] = program.compute(lambda n, i: (n - i).ceildiv(buckets), sizes[rows], bucket)
+            first, trips = queues.extent(program, bucket)
+        loop = program.for_loop(0, trips, 1, [program.extract_slice(grid.carried[0], starts, sizes, strides)])
+        parallel_insert(loop.result, grid.carried[0], starts, sizes, strides)
+
+        step, (trip, tile) = Builder.before(loop.body.terminator), loop.body.args
+        row = delinearized(step, queues.member(step, first, trip) if queues else trip, self.batch)
+        offsets = self._offsets(step, row, [0] * rank)
+        if rows is not None:
+            offsets[rows] = step.compute(lambda i: i // buckets, offsets[rows])
+        updated = step.insert_slice(self._updated(step, row, tile, offsets), tile, offsets, self.window)
+        loop.body.terminator.set_operands([updated])
+        return grid.result
+
+    def _sorted(self, buckets: int) -> Buckets:
+        def bucket_of(builder: Builder, number: Value) -> Value:
+            row = _coordinate(builder, self.indices, delinearized(builder, number, self.batch), 0)
+            low_bits = builder.scalar("arith.index_cast", row, type=I32)
+            return builder.scalar("arith.andi", low_bits, builder.constant(buckets - 1, I32))
+
+        return sort_into_buckets(self.rewriter, self.count, buckets, bucket_of)
+
+    def _grid(self, inner: Sequence[tuple[Index, Index, Index]]) -> tuple[Forall, Builder]:
+        """Over parts of the window, then over `inner`. From here on, the window is a program's part."""
+        ranges: list[tuple[Index, Index, Index]] = [(0, self.window[d], n) for d, n in self.steps.items()]
+        grid = self.rewriter.forall([*ranges, *inner] or [(0, 1, 1)], [self.dest])
+        program = Builder.before(grid.body.terminator)
+        for (d, step), start in zip(self.steps.items(), grid.induction_vars, strict=False):
+            left = program.compute(lambda n, i: minimum(_SCATTER_TILE, n - i), self.window[d], start)
+            self.origin[d], self.window[d] = start, 1 if step == 1 else left
+        return grid, program
+
+    def _offsets(self, builder: Builder, row: Sequence[Value], others: Sequence[Index]) -> list[Index]:
+        """Where an update goes: in the indexed dimensions by its `row` of the indices, which is checked."""
+        offsets = list(others)
+        for column, d in enumerate(self.indexed):
+            offsets[d] = position = _coordinate(builder, self.indices, row, column)
+            room = builder.compute(lambda size, taken: size - taken + 1, self.sizes[d], self.window[d])
+            what = f"an index of {self.indices} into dimension {d} of {self.dest}"
+            assert_within(builder, position, room, what)
+        return offsets
+
+    def _updated(
+        self, builder: Builder, row: Sequence[Value], tile: Value, offsets: Sequence[Index]
+    ) -> Value:
+        """What the window of `tile` at `offsets` becomes."""
+        kept = [d for d, source in enumerate(self.along) if source is not None]
+        at, sizes = (
+            [*row, *(self.origin[d] for d in kept)],
+            [*[1] * len(row), *(self.window[d] for d in kept)],
         )
-    if is_unique:
-        step, tile, number, offsets = program, grid.carried[0], grid.induction_vars[-1], list(origin)
-    else:
-        tile_sizes = [dest_sizes[d] if d in indexed else window[d] for d in range(dest.rank)]
-        loop = program.for_loop(0, count, 1, [program.extract_slice(grid.carried[0], origin, tile_sizes)])
-        parallel_insert(loop.result, grid.carried[0], origin, tile_sizes)
-        step, (number, tile) = Builder(loop.body, loop.body.terminator, op.span), loop.body.args
-        offsets = [0] * dest.rank
-    row = delinearized(step, number, batch)
-    for column, d in enumerate(indexed):
-        offsets[d] = position = _coordinate(step, indices, row, column)
-        room = step.compute(lambda size, taken: size - taken + 1, dest_sizes[d], window[d])
-        assert_within(step, position, room, f"an index of {indices} into dimension {d} of {dest}")
-    kept = [d for d, source in enumerate(along) if source is not None]
-    at, sizes = [*row, *(origin[d] for d in kept)], [*[1] * len(row), *(window[d] for d in kept)]
-    update = step.extract_slice(updates, at, sizes, kept_dims=range(len(row), updates.rank))
-    if op.regions:
-        old = step.extract_slice(tile, offsets, window, kept_dims=kept)
-        update = step.elementwise([update], old, lambda builder, args: inline_block(builder, op.body, args))
-    if is_unique:
-        parallel_insert(update, tile, offsets, window)
-    else:
-        step.block.terminator.set_operands([step.insert_slice(update, tile, offsets, window)])
-    return grid.results
+        update = builder.extract_slice(self.updates, at, sizes, kept_dims=range(len(row), self.updates.rank))
+        if not self.op.regions:
+            return update
+        old = builder.extract_slice(tile, offsets, self.window, kept_dims=kept)
+        return builder.elementwise([update], old, lambda inner, args: inline_block(inner, self.op.body, args))
 
 
-PATTERNS = [lower_scan, lower_gather, lower_scatter]
+PATTERNS = [lower_gather, lower_scatter]
