@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from tilewright.codegen import scalars
 from tilewright.codegen.blocks import Axes, Block, Mask, union
-from tilewright.codegen.indices import EVERYWHERE, Indices, inside
+from tilewright.codegen.indices import EVERYWHERE, Indices, fits_32_bits, inside
 from tilewright.codegen.names import hint_for, located
 from tilewright.codegen.shortcuts import shortcut
 from tilewright.codegen.signature import Signature
@@ -18,7 +18,7 @@ from tilewright.compiler.ir.affine import Expr, Var
 from tilewright.compiler.ir.builder import Origin
 from tilewright.compiler.ir.core import Index, Op, Value
 from tilewright.compiler.ir.ops import For, Forall, Structured, constant_of, has_effects
-from tilewright.compiler.ir.types import F32, I1, I64, INDEX
+from tilewright.compiler.ir.types import F32, I1, I32, I64, INDEX
 
 _RELATIONS = {"eq": "==", "ne": "!=", "slt": "<", "sle": "<=", "sgt": ">", "sge": ">="}
 _RESULT_NAMES = {
@@ -94,10 +94,13 @@ class Frame:
 
     def _compute(self, op: Op) -> list[Block]:
         relation = _RELATIONS.get(op.attrs.get("predicate", "")) if op.name == "arith.cmpi" else None
-        if relation and op.operands[0].element.bits == 64 and all(map(self._is_expression, op.operands)):
-            left, right = map(self.expr, op.operands)
-            if left.constant is None or right.constant is None:
-                return [self.indices.compare(left, relation, right)]
+        if relation and op.operands[0].element.bits == 64:
+            if narrowed := self._in_32_bits(op.operands):
+                return [self.blocks.apply(f"{{0}} {relation} {{1}}", I1, *narrowed, hint="holds")]
+            if all(map(self._is_expression, op.operands)):
+                left, right = map(self.expr, op.operands)
+                if left.constant is None or right.constant is None:
+                    return [self.indices.compare(left, relation, right)]
         operands = [self.block(operand) for operand in op.operands]
         if op.name == "arith.select" and operands[0].constant is not None:
             return [self.blocks.select(*operands)]
@@ -119,6 +122,17 @@ class Frame:
             self.blocks.define(text, axes, r.element if is_stored else r.element.widened, _hint(op))
             for r, text in zip(op.results, rendered, strict=True)
         ]
+
+    def _in_32_bits(self, pair: Sequence[Value]) -> list[Block] | None:
+        """A position and a label, such that they compare as before. The label is clamped once for its row."""
+        positions = [v for v in pair if self._is_expression(v) and fits_32_bits(2 * self.expr(v))]
+        if len(positions) != 1 or not self.indices.axes_of([position := self.expr(positions[0])]):
+            return None
+        (label,) = (self.block(value) for value in pair if value is not positions[0])
+        if label.constant is not None or set(self.indices.axes_of([position])) <= set(label.axes):
+            return None
+        clamped = self.blocks.apply("tl.minimum(tl.maximum({0}, -(2**30)), 2**30).to(tl.int32)", I32, label)
+        return [self.indices.value(position, I32) if value is positions[0] else clamped for value in pair]
 
     def _extract(self, op: Op) -> Block:
         tensor, indices = op.operands[0], [self.expr(index) for index in op.operands[1:]]

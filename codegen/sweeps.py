@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 from tilewright.codegen.blocks import Axis, Block
 from tilewright.codegen.indices import Indices, fits_32_bits
-from tilewright.compiler.analysis.footprint import UNBOUNDED, padded
-from tilewright.compiler.ir.affine import ONE, ZERO, Expr, Var
+from tilewright.compiler.analysis.footprint import UNBOUNDED, estimate, padded
+from tilewright.compiler.ir.affine import ONE, ZERO, Call, Expr, Var
 from tilewright.compiler.ir.types import I32, I64
 from tilewright.compiler.schedule.schedule import Schedule
 
@@ -79,8 +79,11 @@ class Sweeps:
         seen: Counter[tuple[Expr, int]] = Counter()
         found = []
         for extent, size in zip(extents, sizes, strict=True):
-            seen[extent, size] += 1
-            key = (extent, size, seen[extent, size])
+            # A tile that is cut short at an edge shares the axis of a full one.
+            is_cut = estimate(extent) == size and any(isinstance(atom, Call) for atom in extent.atoms())
+            full = ONE * size if is_cut else extent
+            seen[full, size] += 1
+            key = (full, size, seen[full, size])
             if size > 1 and key not in self._axes:
                 self._axes[key] = Axis(size)
             found.append(Lanes(extent, self._axes.get(key)))

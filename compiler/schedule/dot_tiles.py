@@ -10,68 +10,106 @@ from tilewright.compiler.analysis.footprint import padded, power_of_two
 from tilewright.compiler.ir.types import F32
 from tilewright.compiler.schedule.graph import Node
 from tilewright.compiler.schedule.groups import Dimension, Group
+from tilewright.compiler.schedule.masks import live_length
+from tilewright.compiler.schedule.streaming import Accumulator
 from tilewright.compiler.schedule.tiling import Tiles, Tiling, programs_of
 
-_WIDE_DEPTH = 16  # in tile sides
-_FULL = 0.9
+_WIDE_DEPTH = 16  # in sides of a tile
+_BRIEF_WALK = 4  # likewise
+_FULL_WAVES = 0.9
 _FEWEST_STEPS = 4  # for each part of a split contraction, to be worth its partial result
 
 
 def dot_tiling(group: Group, dot: Node, stream: Dimension | None) -> Tiling:
-    target, contraction = group.setting.target, dot.contraction
-    assert contraction is not None
-    if stream and padded(stream.extent) <= target.dot_tile:
-        stream = None
-    grid = [dim for dim in group.dims if not dim.is_reduced]
-    cut = [*grid, *filter(None, [stream])]
-    spans = {node: group.span(node, node.kept_loops, cut) for node in group.nodes if node.op.reduction_loops}
-    carried = [span for node, span in spans.items() if stream and node.contraction and span > 1]
-    widest = power_of_two(max(sum(carried), *spans.values()))
-    is_f32 = contraction.operand_type is F32
-    side = max(MIN_DOT_SIZE, target.dot_tile // (2 if is_f32 else 1))
-    accumulators = side * side * (2 if carried and not is_f32 else 1)
-    edges = [max(MIN_DOT_SIZE, min(side, accumulators // widest))] * 2
+    is_walked = stream and padded(stream.extent) > group.setting.target.dot_tile
+    planner = _Planner(group, dot, stream if is_walked else None)
+    return planner.walking(stream) if stream and is_walked else planner.whole()
 
-    def tiles_for(edges: Sequence[int]) -> Tiles:
-        tiles = dict.fromkeys(grid, 1)
-        for loops, edge in zip((contraction.rows, contraction.columns), edges, strict=True):
-            room = edge // group.span(dot, loops, cut)
-            for dim in sorted(
-                (dim for dim in grid if dim.loops[dot] in loops), key=lambda dim: -dim.loops[dot]
-            ):
+
+class _Planner:
+    """`edges` are the rows and the columns of a program's tile of the largest dot."""
+
+    def __init__(self, group: Group, dot: Node, stream: Dimension | None) -> None:
+        assert dot.contraction is not None
+        self.group, self.dot, self.contraction = group, dot, dot.contraction
+        self.target = target = group.setting.target
+        self.grid = [dim for dim in group.dims if not dim.is_reduced]
+        self.cut = [*self.grid, *filter(None, [stream])]
+        reductions = [node for node in group.nodes if node.op.reduction_loops]
+        spans = {node: group.span(node, node.kept_loops, self.cut) for node in reductions}
+        # The width of each product that accumulates through the walk, as attention's result does.
+        self.carried = [span for node, span in spans.items() if stream and node.contraction and span > 1]
+        self.is_f32 = self.contraction.operand_type is F32
+        self.side = max(MIN_DOT_SIZE, target.dot_tile // (2 if self.is_f32 else 1))
+        self.accumulators = self.side**2 * (2 if self.carried and not self.is_f32 else 1)
+        widest = power_of_two(max(sum(self.carried), *spans.values()))
+        self.edge = max(MIN_DOT_SIZE, min(self.side, self.accumulators // widest))
+        self.resident = max(group.resident, target.dot_tile * target.dot_width)
+
+    def whole(self) -> Tiling:
+        wide = self._tiles([self.side, 2 * self.side])
+        return Tiling(wide if self._suits_wide(wide) else self._filling(self.edge), self.resident)
+
+    def walking(self, stream: Dimension) -> Tiling:
+        step, sms = self._step(stream), self.target.sms
+        edge = max(MIN_DOT_SIZE, self.edge // 2) if self._is_brief(stream) else self.edge
+        steps = -(-stream.size // step)
+        may_split = stream in self.group.dims and programs_of(self._tiles([self.edge] * 2)) < sms
+        most_parts = max(1, steps // _FEWEST_STEPS) if may_split else 1
+        tiles = self._filling(edge, most_parts)
+        # One program more than two for each multiprocessor would run on its own, after the others.
+        if (parts := min(most_parts, 2 * sms // programs_of(tiles))) > 1:
+            tiles[stream] = step * -(-steps // parts)
+        return Tiling(tiles, self.resident, stream, step, self._stages(edge, step))
+
+    def _tiles(self, edges: Sequence[int]) -> Tiles:
+        tiles = dict.fromkeys(self.grid, 1)
+        for loops, edge in zip((self.contraction.rows, self.contraction.columns), edges, strict=True):
+            room = edge // self.group.span(self.dot, loops, self.cut)
+            along = [dim for dim in self.grid if dim.loops[self.dot] in loops]
+            for dim in sorted(along, key=lambda dim: -dim.loops[self.dot]):
                 tiles[dim] = max(1, min(room, padded(dim.extent)))
                 room //= tiles[dim]
         return tiles
 
-    if not stream and not is_f32 and _suits_wide_tiles(group, dot, tiles_for([side, 2 * side]), side):
-        edges = [side, 2 * side]
-    is_split = stream in group.dims and programs_of(tiles_for(edges)) < target.sms
-    step = max(MIN_DOT_SIZE, edges[0] // 2) if stream else 0
-    if sum(carried) * edges[0] >= accumulators and sum(bool(node.contraction) for node in spans) > 2:
-        step = max(MIN_DOT_SIZE, step // 2)  # several products of a step are live beside them
-    if stream and not carried and group.span(dot, dot.op.reduction_loops, cut) > target.dot_width:
-        step = min(edges[0] * (1 if is_f32 else 2), padded(stream.extent))  # each step is a whole matmul
-    steps = -(-stream.size // step) if stream else 1
-    most_parts = max(1, steps // _FEWEST_STEPS) if is_split else 1
-    while programs_of(tiles_for(edges)) * most_parts < target.sms and max(edges) > 2 * MIN_DOT_SIZE:
-        edges[edges.index(max(edges))] //= 2
-    tiles = tiles_for(edges)
-    if stream and most_parts > 1:
-        # One program more than two for each multiprocessor would run on its own, after the others.
-        parts = min(most_parts, 2 * target.sms // programs_of(tiles))
-        tiles[stream] = step * -(-steps // max(1, parts))
-    stages = target.stages
-    if carried:  # each carried product has an operand that stays, and two that pass through
-        row_bytes = max(carried) * contraction.operand_type.bytes
-        room = target.shared_bytes - len(carried) * edges[0] * row_bytes
-        stages = max(2, min(stages, room // (2 * step * row_bytes)))
-    return Tiling(tiles, max(group.resident, target.dot_tile * target.dot_width), stream, step, stages)
+    def _filling(self, edge: int, parts: int = 1) -> Tiles:
+        """The largest tiles that leave no multiprocessor idle."""
+        edges = [edge, edge]
+        while programs_of(self._tiles(edges)) * parts < self.target.sms and max(edges) > 2 * MIN_DOT_SIZE:
+            edges[edges.index(max(edges))] //= 2
+        return self._tiles(edges)
 
+    def _suits_wide(self, tiles: Tiles) -> bool:
+        """They load less for each product, but a multiprocessor runs one, and idles as it starts and ends."""
+        dot, area, sms = self.dot, 2 * self.side**2, self.target.sms
+        is_alone = all(node is dot or node.op.is_elementwise for node in self.group.nodes)
+        is_deep = dot.points >= _WIDE_DEPTH * self.side * dot.results
+        fills_waves = dot.results / area >= _FULL_WAVES * sms * -(-programs_of(tiles) // sms)
+        return is_alone and is_deep and fills_waves and not self.is_f32 and math.prod(tiles.values()) == area
 
-def _suits_wide_tiles(group: Group, dot: Node, tiles: Tiles, side: int) -> bool:
-    """They load less for each product, but a multiprocessor runs one, and idles as that starts and ends."""
-    programs, sms = programs_of(tiles), group.setting.target.sms
-    is_alone = all(node is dot or node.op.is_elementwise for node in group.nodes)
-    is_deep = dot.points >= _WIDE_DEPTH * side * dot.results
-    fills_waves = min(programs, dot.results / (2 * side * side)) >= _FULL * sms * -(-programs // sms)
-    return is_alone and is_deep and fills_waves and math.prod(tiles.values()) == 2 * side * side
+    def _step(self, stream: Dimension) -> int:
+        depth = self.group.span(self.dot, self.dot.op.reduction_loops, self.cut)
+        if not self.carried and depth > self.target.dot_width:  # each step is a whole matmul
+            return min(self.edge * (1 if self.is_f32 else 2), padded(stream.extent))
+        dots = sum(node.contraction is not None for node in self.group.nodes)
+        is_crowded = dots > 2 and sum(self.carried) * self.edge >= self.accumulators
+        return max(MIN_DOT_SIZE, self.edge // (4 if is_crowded else 2))
+
+    def _is_brief(self, stream: Dimension) -> bool:
+        """Such a walk is mostly start and end, which several small programs on a multiprocessor overlap."""
+        if self.is_f32 or not 0 < sum(self.carried) <= self.side:
+            return False
+        setting = self.group.setting
+        walkers = [node for node, loop in stream.loops.items() if node.contraction and node.reduces(loop)]
+        lengths = (
+            live_length(Accumulator(n, setting, []), stream, self.grid, setting.sizes) for n in walkers
+        )
+        return max(lengths, default=stream.size) < _BRIEF_WALK * self.side
+
+    def _stages(self, edge: int, step: int) -> int | None:
+        """Each carried product has an operand that stays in shared memory, and two that pass through it."""
+        if not self.carried:
+            return None
+        row_bytes = max(self.carried) * self.contraction.operand_type.bytes
+        room = self.target.shared_bytes - len(self.carried) * edge * row_bytes
+        return max(2, min(self.target.stages, room // (2 * step * row_bytes)))

@@ -20,6 +20,7 @@ from tilewright.compiler.schedule.streaming import Accumulator, Ranges, advance,
 from tilewright.compiler.schedule.tiling import Tiling
 from tilewright.compiler.tiling.fuse import fuse_uses
 from tilewright.compiler.tiling.loops import Tile, tiled_forall
+from tilewright.compiler.tiling.reductions import identity_init, reduce_dims
 
 
 class _Output(NamedTuple):
@@ -42,6 +43,7 @@ class _Forming:
             if any(node in dim.loops and node.reduces(dim.loops[node]) for dim in cut):
                 self.accumulators.append(Accumulator(node, self.setting, self.accumulators))
         self.partial = self.accumulators if tiling.is_split else []
+        self.in_lanes = [a for a in self.partial if self._suits_lanes(a)]
         whole = [node for node in nodes if all(node is not accumulator.node for accumulator in self.partial)]
         self.outputs = [
             _Output(node, value) for node in whole for value in node.op.results if value in stored
@@ -75,6 +77,14 @@ class _Forming:
             partials[accumulator].name = "partials"
             accumulator.op.result.replace_uses(merged)
         return loop
+
+    def _suits_lanes(self, accumulator: Accumulator) -> bool:
+        """Whether each row of a step may have its own total, so that threads meet only after the walk."""
+        stream, node = self.tiling.stream, accumulator.node
+        if not stream or self.tiling.step == 1 or self.group.dot or stream in self.group.contiguous:
+            return False
+        is_pivot = any(accumulator in other.sources.values() for other in self.accumulators)
+        return node.op.reduction_loops == [stream.loops[node]] and not accumulator.sources and not is_pivot
 
     def _split(self, accumulator: Accumulator) -> list[Dimension]:
         return [dim for dim in self.tiling.tiles if accumulator.reduces(dim)]
@@ -119,7 +129,7 @@ class _Forming:
         """Step along `stream`: reductions along it accumulate, and the tiles of other results fill up."""
         ranges = {stream: (0, builder.materialize(stream.extent))} | ranges
         carried = [
-            *state.values(),
+            *(self._lanes(builder, a, value) if a in self.in_lanes else value for a, value in state.items()),
             *(builder.empty(self._part(builder, o, ranges).sizes, o.value.element) for o in outputs),
         ]
         stretches = [(ZERO, self.sizes.of(ranges[stream][1]).ceildiv(self.tiling.step))]
@@ -130,7 +140,15 @@ class _Forming:
             loop.induction_vars[0].name = "step"
             loop.body.terminator.set_operands(self._step(loop, stream, ranges, outputs))
             carried = loop.results
-        return dict(zip(state, carried, strict=False)), dict(zip(outputs, carried[len(state) :], strict=True))
+        walked = {
+            a: reduce_dims(builder, a.combiner, value, [0], state[a]) if a in self.in_lanes else value
+            for a, value in zip(state, carried, strict=False)
+        }
+        return walked, dict(zip(outputs, carried[len(state) :], strict=True))
+
+    def _lanes(self, builder: Builder, accumulator: Accumulator, total: Value) -> Value:
+        sizes = [self.tiling.step, *builder.sizes(total)]
+        return identity_init(builder, accumulator.combiner, sizes, accumulator.type)
 
     def _step(self, loop: For, stream: Dimension, ranges: Ranges, outputs: Sequence[_Output]) -> list[Value]:
         body, (start, length) = Builder.before(loop.body.terminator), self.sizes.each(ranges[stream])
@@ -143,8 +161,14 @@ class _Forming:
         here = along(ranges, start + done, size)
         within = along({dim: (0, whole) for dim, (_, whole) in ranges.items()}, done, size)
         old = dict(zip(self.accumulators, loop.carried, strict=False))
-        state = {a: value if a.reduces(stream) else a.start(body, here) for a, value in old.items()}
+        state = {
+            a: old[a] if a.reduces(stream) else a.start(body, here) for a in old if a not in self.in_lanes
+        }
         new = advance(body, state, here, along(ranges, start, done), along(ranges, start, done + size))
+        for a in self.in_lanes:
+            used = Tile([0] * old[a].rank, [here[stream][1], *a.part(body, here).sizes])
+            lanes = a.accumulate(body, here, body.extract_slice(old[a], *used), {}, stream)
+            new[a] = body.insert_slice(lanes, old[a], *used)
         yielded = [
             new[a] if a.reduces(stream) else body.insert_slice(new[a], old[a], *a.part(body, within))
             for a in old

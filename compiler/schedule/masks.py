@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import combinations
 
 from tilewright.compiler.analysis.bounds import (
     is_nonnegative,
@@ -70,6 +71,16 @@ def live_stretches(
     if slacks:  # ptxas overlaps dots only if the first loop is sure to run
         stretches.sort(key=lambda stretch: not is_nonnegative(stretch[1] - stretch[0] - 1))
     return stretches
+
+
+def live_length(accumulator: Accumulator, stream: Dimension, grid: Sequence[Dimension], sizes: Sizes) -> int:
+    """The most positions along `stream` that one row needs: fewer than all under a window."""
+    at = {dimension: Var("position").expr for dimension in (stream, *grid)}
+    slacks = []
+    with suppress(TooComplex):
+        slacks = _Mask(accumulator, at, sizes).needed_slacks()
+    widths = ((first + second).constant for first, second in combinations(slacks, 2))
+    return min([stream.size, *(width + 1 for width in widths if width is not None)])
 
 
 class _Mask:

@@ -107,8 +107,18 @@ class Accumulator:
         empty = empty_like(builder, tile, self.setting.sizes)
         return builder.generic(operands, [empty], [*maps, identity], [PARALLEL] * tile.rank, elements).result
 
-    def accumulate(self, builder: Builder, ranges: Ranges, into: Value, inputs: Mapping[int, Value]) -> Value:
-        """`into`, with the terms of one tile. `inputs` stand in for the op's own."""
+    def accumulate(
+        self,
+        builder: Builder,
+        ranges: Ranges,
+        into: Value,
+        inputs: Mapping[int, Value],
+        lanes: Dimension | None = None,
+    ) -> Value:
+        """`into`, with the terms of one tile. `inputs` stand in for the op's own.
+
+        With `lanes`, that dimension is not reduced, and comes first in `into`.
+        """
         op, combiner = self.op, self.combiner
 
         def body(inner: Builder, args: Sequence[Value]) -> list[Value]:
@@ -124,7 +134,15 @@ class Accumulator:
             ]
 
         empty = empty_like(builder, op.result, self.setting.sizes, self.type)
-        whole = builder.generic(op.inputs, [empty], op.maps, op.iterators, body)
+        maps, iterators = list(op.maps), list(op.iterators)
+        if lanes:
+            loop = lanes.loops[self.node]
+            empty = builder.empty([builder.materialize(lanes.extent), *builder.sizes(empty)], self.type)
+            maps[-1] = AffineMap(
+                op.num_loops, (*AffineMap.of_dims(op.num_loops, [loop]).results, *maps[-1].results)
+            )
+            iterators[loop] = PARALLEL
+        whole = builder.generic(op.inputs, [empty], maps, iterators, body)
         whole.span, whole.result.name = op.span, op.result.name
         tile = tile_structured(builder, whole, loop_tile(builder, self.node, ranges), [into])
         assert isinstance(tile, Structured), tile

@@ -61,3 +61,11 @@ def test_only_a_clamp_within_fp8_spares_the_test_for_overflow(limit, may_overflo
     expected = clamped.to(torch.float8_e4m3fn).float().masked_fill(clamped.abs() > 464, math.nan)
     actual = run(text_of(quantised, X), X, device=device).float()
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(("predicate", "holds"), [("eq", torch.eq), ("slt", torch.lt), ("sge", torch.ge)])
+def test_a_label_of_64_bits_is_compared_whole(predicate, holds, device):
+    labels = torch.tensor([[3], [2**32 + 3], [3 - 2**32], [-1], [2**63 - 1], [-(2**63)]])
+    text = text_of(lambda labels: labels.arange(40).compare(predicate, labels), labels)
+    assert "tl.int32" in program_for(text, labels).source
+    assert torch.equal(run(text, labels, device=device), holds(torch.arange(40), labels))

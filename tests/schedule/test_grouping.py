@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import tilewright as tw
-from tests.support.kernels import meta, program_for, text_of
+from tests.support.kernels import meta, program_for, run, text_of
 from tests.support.mlir_opt import mlir_opt, needs_mlir_opt
 from tilewright.compiler.assumptions import Assumptions
 from tilewright.compiler.ir.verifier import verify
@@ -77,3 +77,12 @@ def test_dispatches_are_valid_ir_with_the_same_meaning(dispatched):
 @needs_mlir_opt
 def test_upstream_accepts_dispatches(dispatched):
     assert "scf.forall" in mlir_opt(print_op(dispatched[1]))
+
+
+@pytest.mark.parametrize("rows", [80, 83])
+def test_a_band_keeps_a_total_for_each_row_of_a_step(rows, device):
+    x = torch.randint(-9, -1, (rows, 12)).float()
+    text = text_of(lambda x: (x - x.sum(-1), x.sum(0), x.max(0)), x)
+    assert "tl.full([4, 16], 0.0" in program_for(text, x, target="tiny").source
+    _, sums, tops = run(text, x, target="tiny", device=device)
+    assert torch.equal(torch.cat([sums, tops]), torch.stack([x.sum(0), x.amax(0)]))
