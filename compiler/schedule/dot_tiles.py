@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from tilewright.compiler.analysis.contractions import MIN_DOT_SIZE
 from tilewright.compiler.analysis.footprint import padded, power_of_two
 from tilewright.compiler.ir.types import F32
-from tilewright.compiler.schedule.graph import Node
+from tilewright.compiler.schedule.graph import FEW_PARTS, Node
 from tilewright.compiler.schedule.groups import Dimension, Group
 from tilewright.compiler.schedule.masks import live_length
 from tilewright.compiler.schedule.streaming import Accumulator
@@ -41,13 +41,14 @@ class _Planner:
         self.carried = [span for node, span in spans.items() if stream and node.contraction and span > 1]
         self.is_f32 = self.contraction.operand_type is F32
         self.side = max(MIN_DOT_SIZE, target.dot_tile // (2 if self.is_f32 else 1))
-        self.accumulators = self.side**2 * (2 if self.carried and not self.is_f32 else 1)
+        self.stretch = 1 if self.is_f32 else target.dot_stretch
+        self.accumulators = self.side**2 * (self.stretch if self.carried else 1)
         widest = power_of_two(max(sum(self.carried), *spans.values()))
         self.edge = max(MIN_DOT_SIZE, min(self.side, self.accumulators // widest))
         self.resident = max(group.resident, target.dot_tile * target.dot_width)
 
     def whole(self) -> Tiling:
-        wide = self._tiles([self.side, 2 * self.side])
+        wide = self._tiles([self.side, self.stretch * self.side])
         return Tiling(wide if self._suits_wide(wide) else self._filling(self.edge), self.resident)
 
     def walking(self, stream: Dimension) -> Tiling:
@@ -56,6 +57,8 @@ class _Planner:
         steps = -(-stream.size // step)
         may_split = stream in self.group.dims and programs_of(self._tiles([self.edge] * 2)) < sms
         most_parts = max(1, steps // _FEWEST_STEPS) if may_split else 1
+        if programs_of(self._tiles([edge] * 2)) * FEW_PARTS >= sms:  # these need no launch to merge them
+            most_parts = min(most_parts, FEW_PARTS)
         tiles = self._filling(edge, most_parts)
         # One program more than two for each multiprocessor would run on its own, after the others.
         if (parts := min(most_parts, 2 * sms // programs_of(tiles))) > 1:
@@ -81,16 +84,16 @@ class _Planner:
 
     def _suits_wide(self, tiles: Tiles) -> bool:
         """They load less for each product, but a multiprocessor runs one, and idles as it starts and ends."""
-        dot, area, sms = self.dot, 2 * self.side**2, self.target.sms
+        dot, area, sms = self.dot, self.stretch * self.side**2, self.target.sms
         is_alone = all(node is dot or node.op.is_elementwise for node in self.group.nodes)
         is_deep = dot.points >= _WIDE_DEPTH * self.side * dot.results
         fills_waves = dot.results / area >= _FULL_WAVES * sms * -(-programs_of(tiles) // sms)
-        return is_alone and is_deep and fills_waves and not self.is_f32 and math.prod(tiles.values()) == area
+        return is_alone and is_deep and fills_waves and math.prod(tiles.values()) == area
 
     def _step(self, stream: Dimension) -> int:
         depth = self.group.span(self.dot, self.dot.op.reduction_loops, self.cut)
         if not self.carried and depth > self.target.dot_width:  # each step is a whole matmul
-            return min(self.edge * (1 if self.is_f32 else 2), padded(stream.extent))
+            return min(self.edge * self.stretch, padded(stream.extent))
         dots = sum(node.contraction is not None for node in self.group.nodes)
         is_crowded = dots > 2 and sum(self.carried) * self.edge >= self.accumulators
         return max(MIN_DOT_SIZE, self.edge // (4 if is_crowded else 2))

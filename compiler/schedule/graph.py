@@ -25,7 +25,7 @@ Loops = tuple[int | None, ...]
 MERGE = "tilewright.merge"  # tags the op that merges a split reduction, which is not split again
 _CHEAP_PROLOGUE = 6  # instructions that a contraction may repeat for each tile
 _DOT_POINTS_PER_BYTE = 50
-_FEW_PARTS = 32
+FEW_PARTS = 32
 
 
 @dataclass(eq=False)
@@ -135,17 +135,17 @@ class Graph:
 
     def _is_light_merge(self, op: Structured) -> bool:
         extents = self.sizes.extents(op)
-        if points_in(extents) <= _FEW_PARTS**2:
+        if points_in(extents) <= FEW_PARTS**2:
             return True
         # A reader that reduces it again would merge all of it in few programs.
         reached: list[Op] = [op]
         for source in reached:
             for reader, _ in _readers(source):
-                if isinstance(reader, Structured) and reader not in reached and len(reached) < _FEW_PARTS:
+                if isinstance(reader, Structured) and reader not in reached and len(reached) < FEW_PARTS:
                     if reader.reduction_loops and MERGE not in reader.tags:
                         return False
                     reached.append(reader)
-        return points_in(extents[loop] for loop in op.reduction_loops) <= _FEW_PARTS
+        return points_in(extents[loop] for loop in op.reduction_loops) <= FEW_PARTS
 
     def _stored_bytes(self, tensor: Value) -> int:
         return 0 if tensor.defined_by("tensor.empty", "linalg.fill") else estimated_bytes(tensor, self.sizes)

@@ -24,6 +24,7 @@ class Target:
     thread_elements: int = 16  # of a block, in each thread: a 16-byte access even of one-byte elements
     stages: int = 3  # of a pipelined loop of dots
     dot_tile: int = 128
+    dot_stretch: int = 2  # how many times longer one side of a dot's tile may be, where that pays
     dot_width: int = 256  # the widest result of a dot that stays in registers for other ops to use
     launch_bytes: int = 6_000_000  # what the card could move in the time that one more launch takes
 
@@ -82,6 +83,7 @@ def fallbacks(target: Target) -> list[Target]:
     return [
         replace(target, thread_elements=2 * target.thread_elements),
         _with_smaller_blocks(target, 2),
+        replace(target, dot_stretch=1),
         _with_smaller_dots(target, 2),
         *(_with_smaller_dots(_with_smaller_blocks(target, shrink), shrink) for shrink in (2, 4, 16)),
     ]
