@@ -10,7 +10,8 @@ from tilewright.compiler.analysis.contractions import contraction_of, reuses_inp
 from tilewright.compiler.analysis.footprint import estimate, padded, power_of_two
 from tilewright.compiler.analysis.sizes import Sizes
 from tilewright.compiler.ir.affine import Expr, total
-from tilewright.compiler.ir.ops import For, Forall, Structured
+from tilewright.compiler.ir.core import Value
+from tilewright.compiler.ir.ops import For, Forall, Loop, Structured
 from tilewright.compiler.schedule.groups import Dimension, Setting, resident_elements
 from tilewright.compiler.schedule.schedule import Schedule
 from tilewright.compiler.schedule.tiling import Tiling
@@ -48,7 +49,7 @@ def schedule_for(
         written = [op.operands[0] for op in loop.walk() if op.name.endswith("insert_slice")]
         reductions = {op: sizes.extents(op) for op in ops if not op.is_elementwise}
         spaces = [e for op, e in reductions.items() if not reuses_inputs(op, list(map(estimate, e)))]
-        spaces += [sizes.shape(tile) for tile in written if not tile.defined_by("scf.for", "scf.forall")]
+        spaces += [sizes.shape(tile) for tile in written if _is_stored_whole(tile)]
         threads = max(map(block, spaces), default=1) // target.thread_elements
         # Each step of a walk waits for all its threads, which had better be few, with many loads in flight.
         if threads > _MAX_THREADS // 2 or (tiling.stream and not tiling.is_split):
@@ -66,6 +67,16 @@ def schedule_for(
         num_stages=stages,
         stage_bytes=target.shared_bytes // (stages + 1),
     )
+
+
+def _is_stored_whole(tile: Value) -> bool:
+    """A loop builds its result in parts, but first stores an init that is defined."""
+    if not isinstance(loop := tile.op, Loop):
+        return True
+    init = loop.inits[tile.position]
+    while view := init.defined_by("tensor.extract_slice", "tensor.cast"):
+        init = view.operands[0]
+    return not init.defined_by("tensor.empty")
 
 
 def _skew(loop: Forall, sizes: Sizes) -> int:
