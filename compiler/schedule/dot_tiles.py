@@ -21,9 +21,15 @@ _FEWEST_STEPS = 4  # for each part of a split contraction, to be worth its parti
 
 
 def dot_tiling(group: Group, dot: Node, stream: Dimension | None) -> Tiling:
-    is_walked = stream and padded(stream.extent) > group.setting.target.dot_tile
+    is_walked = stream and (padded(stream.extent) > group.setting.target.dot_tile or _is_batch(dot, stream))
     planner = _Planner(group, dot, stream if is_walked else None)
     return planner.walking(stream) if stream and is_walked else planner.whole()
+
+
+def _is_batch(dot: Node, stream: Dimension) -> bool:
+    """As in the gradient of a shared bias. A tile of several products would have to go through memory."""
+    assert dot.contraction is not None
+    return stream.loops.get(dot) in set(dot.kept_loops) - dot.contraction.rows - dot.contraction.columns
 
 
 class _Planner:
@@ -91,6 +97,8 @@ class _Planner:
         return is_alone and is_deep and fills_waves and math.prod(tiles.values()) == area
 
     def _step(self, stream: Dimension) -> int:
+        if _is_batch(self.dot, stream):
+            return 1
         depth = self.group.span(self.dot, self.dot.op.reduction_loops, self.cut)
         if not self.carried and depth > self.target.dot_width:  # each step is a whole matmul
             return min(self.edge * self.stretch, padded(stream.extent))

@@ -208,3 +208,11 @@ def test_a_result_with_shared_keys_is_returned_and_saved_by_one_launch(device):
 
     _, (forward, _) = train(attention, *[(2, n, LENGTH, HEAD) for n in (6, 2, 2)], device=device)
     assert [len(region.explain().launches) for region in forward.regions] == [1]
+
+
+def test_the_gradient_of_a_shared_bias_stores_no_scores(device):
+    def attention(q, k, v, bias):
+        return (q @ k.mT + bias).softmax(-1) @ v
+
+    _, (_, backward) = train(attention, *[(3, 2, 150, 16)] * 3, (2, 150, 150), device=device)
+    assert backward.regions[0].explain().scratch_bytes < 2 * 150 * 150 * 4
