@@ -81,6 +81,8 @@ class Blocks:
             return block
         # A loop counter is a plain int in the interpreter, and has no methods.
         template = "{0}.to(%s)" if block.axes or block.type.is_float else "tl.cast({0}, %s)"
+        if block.type is F32 and type.is_float and type.bits == 8:
+            template = "to_float8({0}, %s)"  # Triton's own conversion saturates
         converted = self.apply(template % dtype_of(type), type, block, hint=self.code.hint_of(block.text))
         return replace(converted, zero_outside=block.zero_outside)
 

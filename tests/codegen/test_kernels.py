@@ -240,3 +240,13 @@ def test_an_insert_with_a_stride_of_zero_writes_one_element(device):
     }"""
     x, y = torch.ones(4, device=device), torch.zeros(8, device=device)
     assert tw.compile(text)(x, y).tolist() == [0, 0, 1, 0, 0, 0, 0, 0]
+
+
+@pytest.mark.parametrize(("element", "dtype"), [("f8E4M3FN", "float8_e4m3fn"), ("f8E5M2", "float8_e5m2")])
+def test_arithmetic_on_fp8_overflows_and_does_not_saturate(element, dtype, device):
+    tensor = f"tensor<2x{element}>"
+    text = (
+        f"func.func @f(%x: {tensor}) -> {tensor} {{ %y = arith.mulf %x, %x : {tensor} return %y : {tensor} }}"
+    )
+    x = torch.tensor([2.0, 320.0]).to(device, getattr(torch, dtype))
+    assert tw.compile(text).check(x).float().isfinite().tolist() == [True, False]
