@@ -41,11 +41,12 @@ def _special(tensor, generator):
 
 
 def _masked(tensor, generator):
-    """Each row starts or ends with a run of -inf, which may be all of it. Its maximum comes late."""
+    """Each row starts or ends with a run of -inf, so its maximum comes late. The third is all -inf."""
     if tensor.dim() == 0:
         return tensor
     *rows, length = tensor.shape
     cut = torch.randint(0, length + 1 + length // 4, [*rows, 1], generator=generator)
+    cut.view(-1)[2:3] = length
     hidden = torch.arange(length) < cut
     hidden = torch.where(torch.rand([*rows, 1], generator=generator) < 0.7, hidden, hidden.flip(-1))
     return (tensor - SMALL * (torch.arange(length) < length // 2) * (tensor > 0)).masked_fill(hidden, -_INF)

@@ -54,6 +54,7 @@ class Family:
     movement: float = 0.4
     control: float = 0
     rows: float = 0
+    streamed: float = 0
     steps: int = 6  # at most, not counting nested ones
     scripted: float = 0
     in_forall: bool = False  # whether each outermost step is one
@@ -68,6 +69,7 @@ FAMILIES = {
     "foralls": Family(movement=1, control=2.5, steps=1, in_forall=True),
     "scripts": Family(movement=0.7, control=0.1, rows=0.2, scripted=1),
     "rows": Family(structured=0.1, movement=0.15, rows=8, steps=2, scripted=0.1),
+    "online": Family(structured=0, movement=0, streamed=1, steps=1, share=0.5),
     "long": Family(control=0.2, rows=1, steps=3, scale=_LONG),
     "huge": Family(control=0.2, rows=1.5, steps=3, scripted=0.2, scale=_HUGE, share=0.3),
 }
@@ -80,6 +82,7 @@ def _step(family: Family, w: Writer) -> None:
         (_MOVEMENT | _NAMED | _INDEXED, family.movement),
         (nested, family.control * 0.5**w.depth * (w.depth < _MAX_NESTING)),
         (_ROWS, family.rows * (w.depth == 0)),
+        ({rows.streamed_rows: 1}, family.streamed),
     ]
     weights = {step: weight * share for table, share in shares if share for step, weight in table.items()}
     results = (next(iter(nested)) if family.in_forall and not w.depth else w.choose.weighted(weights))(w)

@@ -12,7 +12,7 @@ _TYPES = {"f32": 6, "f16": 1, "bf16": 1.5, "f64": 1}
 
 def _softmax(rows: Rowwise, x):
     top, _, powers, total = rows.exponentials(x)
-    extras = [extra for extra in (top, powers, total) if rows.choose.chance(0.25)]
+    extras = [extra for extra in (top, powers, total) if rows.choose.chance(0.35)]
     return [*extras, rows.divided(powers, total)]
 
 
@@ -76,8 +76,8 @@ def _norm(rows: Rowwise, x):
     return [*results, normed]
 
 
-_PATTERNS = {_softmax: 2, _named_softmax: 1, _log_softmax: 1, _logsumexp: 1}
-_PATTERNS |= {_expectation: 2, _cross_entropy: 2, _norm: 3}
+_PATTERNS = {_softmax: 2, _named_softmax: 1, _log_softmax: 1, _logsumexp: 2}
+_PATTERNS |= {_expectation: 2, _cross_entropy: 2, _norm: 2.5}
 
 
 def row_pattern(w: Writer) -> list[Value]:
@@ -93,6 +93,18 @@ def row_pattern(w: Writer) -> list[Value]:
         shape.insert(axes[0], w.scaled(w.choose.pick(_LENGTHS if len(shape) < 2 else _LENGTHS[:5])))
         values = w.choose.pick(["small", "rising", "rising", "masked", "masked", "special", "large"])
         source = w.argument(shape, w.choose.weighted(_TYPES), values)
+    return _pattern_on(w, source, axes)
+
+
+def streamed_rows(w: Writer) -> list[Value]:
+    """Rows that a small target splits if they are few, or else walks. Their maximum or mean keeps moving."""
+    shape = [w.size(w.choose.pick([9, 3, 13, 1])), w.size(w.choose.pick([257, 300, 515]))]
+    return _pattern_on(
+        w, w.argument(shape, w.choose.weighted(_TYPES), w.choose.pick(["masked", "masked", "rising"])), [1]
+    )
+
+
+def _pattern_on(w: Writer, source: Value, axes: list[int]) -> list[Value]:
     if axes[0] and w.choose.chance(0.15):
         axes.insert(0, axes[0] - 1)
     # In f16 a sum may overflow, unless it is held in f32, which is allowed but not promised.
