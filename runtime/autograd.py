@@ -93,11 +93,8 @@ def _gradients(
     # For a second derivative, all that the backward pass reads must have a history.
     saves = not torch.is_grad_enabled()
     inputs = [*args, *(tensors if saves else ()), *(given[position] for position in seeded)]
-    found = (
-        dict(zip(gradient.by, gradient.backward(seeded, saves).results(inputs), strict=True))
-        if seeded
-        else {}
-    )
+    results = gradient.backward(seeded, saves).results(inputs) if seeded else ()
+    found = dict(zip(gradient.by, results, strict=bool(seeded)))
     return tuple(map(found.get, range(len(args))))
 
 

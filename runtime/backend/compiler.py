@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
@@ -26,6 +26,9 @@ from tilewright.runtime.backend.saving import split_passes
 from tilewright.runtime.backend.stabilisers import detach_stabilisers
 from tilewright.runtime.compilation import known_target
 from tilewright.runtime.launch import is_gpu, target_of
+
+if TYPE_CHECKING:
+    from tilewright.runtime.backend.cuda_graphs import Recorder
 
 _OPTIONS = ("target", "tune", "cudagraphs")
 _MODES: dict[str, dict[str, Any]] = {
@@ -63,13 +66,15 @@ def backend(
     )(module, inputs)
 
 
-def _recorder() -> Any:
+def _recorder() -> Recorder:
     from tilewright.runtime.backend.cuda_graphs import Recorder  # which loads much of Inductor
 
     return Recorder()
 
 
-def _compile(settings: Settings, recorder: Any, kind: str, module: GraphModule, inputs: Sequence[Any]) -> Any:
+def _compile(
+    settings: Settings, recorder: Recorder | None, kind: str, module: GraphModule, inputs: Sequence[Any]
+) -> Any:
     if kind == "inference":
         update_caches_in_place(module.graph)
         draw_masks_apart(module.graph)

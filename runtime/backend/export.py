@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves
 
@@ -33,18 +33,9 @@ def export(function: Callable[..., Any], args: Sequence[Any], dynamic: Dynamic =
         raise CompileError(f"cannot export {name}: pass each tensor as an argument of its own")
     examples = Examples(args, dynamic)
     traced = _trace(function, args, examples, name)
-    graph = traced.graph
-    placement = lowerable(graph)
+    graph, placement = traced.graph, lowerable(traced.graph)
+    _require_lowered(graph, placement, name)
     inputs = graph.find_nodes(op="placeholder")
-    for node in graph.nodes:
-        if (
-            node.op == "call_function"
-            and node not in placement.ours
-            and not _follows_from_sizes(node, placement)
-        ):
-            reason = placement.reasons.get(node, "it has no lowering")
-            help = "torch.compile can leave it to torch"
-            raise CompileError(f"cannot export {name}, which calls {op_name(node)}: {reason}", help=help)
     translation = Translation(inputs, placement.symbols, placement.device)
     for node, parameter in zip(inputs, _tensor_parameters(function, args), strict=False):
         translation.tensors[node].value.name = parameter
@@ -56,18 +47,24 @@ def export(function: Callable[..., Any], args: Sequence[Any], dynamic: Dynamic =
         elif node in placement.ours:
             translation.add(node)
         elif isinstance(example(node), torch.SymFloat):
-            translation.tensors[node] = Tensor(
-                (), F64, computed(translation.emitter, example(node).node.expr).value
-            )
+            number = computed(translation.emitter, example(node).node.expr)
+            translation.tensors[node] = Tensor((), F64, number.value)
     results = tree_leaves(graph.output_node().args)
     if not results or not all(isinstance(result, Node) and is_tensor(result) for result in results):
         raise CompileError(f"cannot export {name}: it must return tensors, and nothing else")
     if sizes := translation.emitter.size_arguments:
-        raise CompileError(
-            f"cannot export {name}: {sizes[0]} is not integer arithmetic on the arguments' sizes"
-        )
+        raise CompileError(f"cannot export {name}: the size {sizes[0]} is not integer arithmetic")
     module = translation.finish(name, [translation.tensors[result] for result in results])
     return parse(str(module), f"<{name}>")  # for the positions that errors point at
+
+
+def _require_lowered(graph: Graph, placement: Placement, name: str) -> None:
+    for node in graph.nodes:
+        is_lowered = node in placement.ours or _follows_from_sizes(node, placement)
+        if node.op == "call_function" and not is_lowered:
+            reason = placement.reasons.get(node, "it has no lowering")
+            help = "torch.compile can leave it to torch"
+            raise CompileError(f"cannot export {name}, which calls {op_name(node)}: {reason}", help=help)
 
 
 def _follows_from_sizes(node: Node, placement: Placement) -> bool:
@@ -84,10 +81,8 @@ def _trace(function: Callable[..., Any], args: Sequence[Any], examples: Examples
         return [leaf for leaf in tree_leaves(returned) if leaf is not None]
 
     def trace(traced: Callable[..., Any]) -> GraphModule:
-        table = decompositions.for_export()
-        return make_fx(traced, table, tracing_mode="symbolic", _allow_non_fake_inputs=True)(
-            *examples.tensors.values()
-        )
+        table, tensors = decompositions.for_export(), examples.tensors.values()
+        return make_fx(traced, table, tracing_mode="symbolic", _allow_non_fake_inputs=True)(*tensors)
 
     try:
         with torch.no_grad():
