@@ -79,11 +79,11 @@ class Blocks:
     def cast(self, block: Block, type: ScalarType) -> Block:
         if block.type.triton == type.triton:
             return block
-        # A loop counter is a plain int in the interpreter, and has no methods.
-        template = "{0}.to(%s)" if block.axes or block.type.is_float else "tl.cast({0}, %s)"
-        if block.type is F32 and type.is_float and type.bits == 8:
-            template = "to_float8({0}, %s)"  # Triton's own conversion saturates
-        converted = self.apply(template % dtype_of(type), type, block, hint=self.code.hint_of(block.text))
+        if block.type.is_float:
+            template = scalars.to_float("{0}", block.type, type)
+        else:  # a loop counter is a plain int in the interpreter, and has no methods
+            template = ("{0}.to(%s)" if block.axes else "tl.cast({0}, %s)") % dtype_of(type)
+        converted = self.apply(template, type, block, hint=self.code.hint_of(block.text))
         return replace(converted, zero_outside=block.zero_outside)
 
     def widen(self, block: Block) -> Block:

@@ -140,14 +140,20 @@ def float_power(base, exponent):
     return tl.where((exponent & 1) != 0, libdevice.copysign(size, base), size)
 
 
-def to_float8(x, dtype: tl.constexpr):
-    """Overflows to infinity, or to NaN in a type without one. The hardware's conversion saturates."""
-    if dtype == tl.float8e5:
-        overflows, beyond = tl.abs(x) >= 61440, 0x7C
-    else:
-        overflows, beyond = tl.abs(x) > 464, 0x7F
-    bits = x.to(tl.float32).to(dtype).to(tl.uint8, bitcast=True)
-    return tl.where(overflows, (bits & 0x80) | beyond, bits).to(tl.uint8).to(dtype, bitcast=True)
+def to_float8e4nv(x):
+    """Overflows to NaN. The hardware's conversion saturates."""
+    bits = x.to(tl.float32).to(tl.float8e4nv).to(tl.uint8, bitcast=True)
+    return tl.where(tl.abs(x) > 464, bits | 0x7F, bits).to(tl.uint8).to(tl.float8e4nv, bitcast=True)
+
+
+def to_float8e5(x):
+    """The upper half of an f16. Triton's cast saturates, and before sm_89 loses NaN and rounds ties up."""
+    bits = x.to(tl.float32).to(tl.int32, bitcast=True)
+    exponent = tl.minimum(tl.maximum(bits & 0x7F800000, 0x38800000), 0x47000000)
+    carrier = (exponent + (21 << 23)).to(tl.float32, bitcast=True)  # a sum with it keeps three bits of x
+    size = (bits & 0x7FFFFFFF).to(tl.float32, bitcast=True) + carrier - carrier
+    upper = size.to(tl.float16).to(tl.uint16, bitcast=True) >> 8
+    return (upper | (bits >> 24) & 0x80).to(tl.uint8).to(tl.float8e5, bitcast=True)
 
 
 def round_directed(x, nearest, bits: tl.constexpr, mode: tl.constexpr):

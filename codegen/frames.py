@@ -9,6 +9,7 @@ from tilewright.codegen import scalars
 from tilewright.codegen.blocks import Axes, Block, Mask, union
 from tilewright.codegen.indices import EVERYWHERE, Indices, fits_32_bits, inside
 from tilewright.codegen.names import hint_for, located
+from tilewright.codegen.precision import Precision
 from tilewright.codegen.shortcuts import shortcut
 from tilewright.codegen.signature import Signature
 from tilewright.compiler.analysis.reductions import backward_slice
@@ -40,7 +41,7 @@ class Environment:
     sizes: Sizes
     indices: Indices
     signature: Signature
-    exact: frozenset[Op]
+    precision: Precision
     spans: dict[str, Span]
     read: Callable[[Value, Sequence[Expr], Mask], Block]
 
@@ -107,8 +108,7 @@ class Frame:
         if op.name == "arith.extf" and op.result.type is F32:
             return operands  # widened where it is used, so that a dot can take it as it is
         operands = [self.blocks.widen(operand) for operand in operands]
-        is_exact = op in self.environment.exact
-        if cheaper := shortcut(self.blocks, op, operands, is_exact):
+        if cheaper := shortcut(self.blocks, op, operands, self.environment.precision):
             return [cheaper]
         axes = union(*(operand.axes for operand in operands))
         texts = [operand.along(axes) for operand in operands]
@@ -117,7 +117,7 @@ class Frame:
             ((i, constant),) = constants
             texts[i] = scalars.bare_literal(op, i, constant) or texts[i]
         is_stored = scalars.yields_storage_type(op)
-        rendered = scalars.render(op, texts, is_exact)
+        rendered = scalars.render(op, texts, op in self.environment.precision.exact)
         return [
             self.blocks.define(text, axes, r.element if is_stored else r.element.widened, _hint(op))
             for r, text in zip(op.results, rendered, strict=True)

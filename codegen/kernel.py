@@ -75,9 +75,9 @@ class _Emitter:
         self.blocks = Blocks(self.code)
         self.signature = Signature(self.blocks, self.sizes, surroundings.layouts)
         self.indices = Indices(self.blocks, self._resolve, self._is_parameter)
-        exact, spans = surroundings.precision.exact, surroundings.spans
+        precision, spans = surroundings.precision, surroundings.spans
         self.frame = Frame(
-            Environment(self.loop, self.sizes, self.indices, self.signature, exact, spans, self._read)
+            Environment(self.loop, self.sizes, self.indices, self.signature, precision, spans, self._read)
         )
         self.tensors = Tensors(self.frame, Memory(self.indices))
 
@@ -116,7 +116,7 @@ class _Emitter:
             options["num_stages"] = self.schedule.num_stages
         if any(line.lstrip().startswith("tl.device_assert(") for line in lines):
             options |= {"debug": True, "sanitize_overflow": False}
-        if not self.surroundings.precision.unfused.isdisjoint(self.loop.walk()):
+        if any(map(self.surroundings.precision.forbids_fusing, self.loop.walk())):
             options["enable_fp_fusion"] = False
         # NVIDIA's math library takes subnormals as zero unless told not to.
         if self.surroundings.is_nvidia and not self.surroundings.precision.exact.isdisjoint(self.loop.walk()):

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import permutations
 
 from tilewright.compiler.analysis.reductions import combiner_of
 from tilewright.compiler.ir.core import Op, Value
@@ -16,24 +17,38 @@ _STEPS = frozenset(
         *(f"arith.{name}" for name in ("fptosi", "fptoui", "remf", "bitcast")),
     ]
 )
+_PRODUCTS = ("arith.mulf", "math.powf", "math.fpowi")  # a small power is spelled as multiplications
 
 
 @dataclass(frozen=True)
 class Precision:
     exact: frozenset[Op]  # their results reach an op that turns a small error into a large one
-    unfused: frozenset[Op]  # products that must be rounded before they are added to
+    repeatable: frozenset[Op]  # they may be approximate, but must give each reader the same bits
+
+    def forbids_fusing(self, op: Op) -> bool:
+        """Whether `op` is a product that must be rounded before it is added to."""
+        return op.name in _PRODUCTS and (op in self.exact or op in self.repeatable)
 
 
 def precision_of(function: Function) -> Precision:
     ops = list(function.walk())
     steps = [op for op in ops if op.name in _STEPS or _may_flip(op)]
     exact = _reaching(operand for op in steps for operand in op.operands) | set(steps)
-    # x * s - max(x * s) must be 0 at the maximum, which a fused multiply-add would not give.
-    combiners = [
-        combiner_of(op, i) for op in ops if isinstance(op, Structured) for i in range(len(op.results))
-    ]
-    extremes = _reaching(c.term for c in combiners if c and c.name.startswith(("arith.max", "arith.min")))
-    return Precision(frozenset(exact), frozenset(op for op in exact | extremes if op.name == "arith.mulf"))
+    return Precision(frozenset(exact), frozenset(_reaching(_centred(ops))))
+
+
+def _centred(ops: Sequence[Op]) -> Iterator[Value]:
+    """Each `y` in `y - max(y)`, which must be 0 at the maximum. The two may be in different kernels."""
+    extremes = set()
+    for op in (op for op in ops if isinstance(op, Structured)):
+        for combiner in (combiner_of(op, i) for i in range(len(op.results))):
+            if combiner and combiner.name.startswith(("arith.max", "arith.min")):
+                extremes.add(op)
+                yield combiner.term
+    for difference in (op for op in ops if op.name == "arith.subf"):
+        for value, other in permutations(difference.operands):
+            if extremes and not extremes.isdisjoint(_reaching([other])):
+                yield value
 
 
 def _may_flip(op: Op) -> bool:

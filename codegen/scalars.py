@@ -157,7 +157,7 @@ def _read(operand: str, type: ScalarType, reads: Reads) -> str:
 def _cast(op: Op, row: ScalarOp, operand: str) -> str:
     old, new = op.operands[0].element, op.result.element
     if op.name == "arith.bitcast":
-        stored = operand if old is old.widened else _to_float(operand, F32, old)
+        stored = operand if old is old.widened else to_float(operand, F32, old)
         return templates(row.triton)[0].format(stored, to=_dtype(new))
     if new is I1:
         return _low_bit(f"{operand}.to(tl.int32)" if old.is_float else operand)
@@ -167,17 +167,18 @@ def _cast(op: Op, row: ScalarOp, operand: str) -> str:
     # Triton already extends an i1 with zeros.
     text = operand if old is I1 and row.reads is Reads.UNSIGNED else _read(operand, old, row.reads)
     if new.is_float:
-        nearest, mode = _to_float(text, old.widened, held), directed_rounding(op)
+        nearest, mode = to_float(text, old.widened, held), directed_rounding(op)
         return f'round_directed({text}, {nearest}, {_unsigned(new)}, "{mode}")' if mode else nearest
     if old.is_float and row.reads is Reads.UNSIGNED:
         text = f"{text}.to({_unsigned(new)})"
     return templates(row.triton)[0].format(text, to=_dtype(new))
 
 
-def _to_float(operand: str, old: ScalarType, new: ScalarType) -> str:
+def to_float(operand: str, old: ScalarType, new: ScalarType) -> str:
+    """Rounds to nearest even, and does not saturate."""
     if new.bits > 8:
         return f"{operand}.to({_dtype(new)})"
-    return f"to_float8({operand if old.is_float else f'{operand}.to(tl.float32)'}, {_dtype(new)})"
+    return f"to_{new.triton}({operand if old.is_float else f'{operand}.to(tl.float32)'})"
 
 
 def _constant_power(op: Op, exact: bool) -> str | None:

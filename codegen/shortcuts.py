@@ -5,23 +5,24 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tilewright.codegen.blocks import Block, Blocks, dtype_of
+from tilewright.codegen.precision import Precision
 from tilewright.compiler.analysis.float_ranges import float_range
 from tilewright.compiler.ir.core import Op
 from tilewright.compiler.ir.scalar_ops import directed_rounding
 from tilewright.compiler.ir.scalar_table import SMALLEST_NORMAL
-from tilewright.compiler.ir.types import F8E4M3FN, F8E5M2, F32
+from tilewright.compiler.ir.types import F8E4M3FN, F32
 
-_LARGEST = {F8E4M3FN: 448.0, F8E5M2: 57344.0}
+_LARGEST_F8E4M3FN = 448.0
 
 
-def shortcut(blocks: Blocks, op: Op, operands: Sequence[Block], exact: bool) -> Block | None:
+def shortcut(blocks: Blocks, op: Op, operands: Sequence[Block], precision: Precision) -> Block | None:
     """The result of `op`, if it has one. The operands are widened."""
     if not operands or operands[0].type is not F32:
         return None
     if op.name == "arith.truncf" and not directed_rounding(op):
         return _rounded(blocks, op, operands[0])
-    if op.name == "arith.divf" and not exact:
-        return _quotient(blocks, op, *operands)
+    if op.name == "arith.divf" and op not in precision.exact:
+        return _quotient(blocks, op, operands, may_multiply=op not in precision.repeatable)
     return None
 
 
@@ -29,18 +30,19 @@ def _rounded(blocks: Blocks, op: Op, operand: Block) -> Block | None:
     type = op.result.element
     if type.bits == 16:
         return blocks.narrow(operand, type)
-    if max(map(abs, float_range(op.operands[0]))) > _LARGEST[type]:
+    if type is not F8E4M3FN or max(map(abs, float_range(op.operands[0]))) > _LARGEST_F8E4M3FN:
         return None
     return blocks.apply(f"{{0}}.to({dtype_of(type)})", type, operand, hint="rounded")
 
 
-def _quotient(blocks: Blocks, op: Op, dividend: Block, divisor: Block) -> Block | None:
+def _quotient(blocks: Blocks, op: Op, operands: Sequence[Block], may_multiply: bool) -> Block | None:
     """A full division scales both operands, in case the divisor is subnormal."""
+    dividend, divisor = operands
     if divisor.constant is not None or float_range(op.operands[1])[0] < SMALLEST_NORMAL[F32]:
         return None
     if dividend.constant == 1:
         return blocks.apply("reciprocal({0})", F32, divisor, hint="quotient")
-    if set(divisor.axes) < set(dividend.axes):
+    if may_multiply and set(divisor.axes) < set(dividend.axes):
         inverse = blocks.apply("1.0 / {0}", F32, divisor, hint="inverse")
         return blocks.apply("{0} * {1}", F32, dividend, inverse, hint="quotient")
     return None

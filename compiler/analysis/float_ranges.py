@@ -34,7 +34,7 @@ def float_range(value: Value, reach: int = _REACH) -> Range:
         return max(low, other_low), max(high, other_high)
     if op.name == "arith.minimumf":
         return min(low, other_low), min(high, other_high)
-    if min(low, other_low) < 0 or (op.name == "arith.divf" and other_high == 0):
+    if min(low, other_low) < 0 or (op.name == "arith.divf" and other_low == 0):  # which may be -0.0
         return _ANY
     least = max(low, other_low) if op.name == "arith.addf" else low / other_high * (1 - _SLACK)
     return _ANY if math.isnan(least) else (min(least, 1.0), math.inf)

@@ -13,8 +13,9 @@ from tilewright.compiler.analysis.bounds import (
     symbolic_lower_bound,
     symbolic_upper_bound,
 )
+from tilewright.compiler.analysis.contractions import MIN_DOT_SIZE
 from tilewright.compiler.analysis.footprint import estimate
-from tilewright.compiler.analysis.sizes import Sizes
+from tilewright.compiler.analysis.sizes import Sizes, origin_of
 from tilewright.compiler.analysis.terms import OUTER, POSITION, Term, Terms, TooComplex
 from tilewright.compiler.assumptions import VECTOR_BYTES
 from tilewright.compiler.ir.affine import ZERO, Expr, Var, as_expr, dim, maximum, minimum
@@ -23,6 +24,7 @@ from tilewright.compiler.schedule.groups import Dimension
 from tilewright.compiler.schedule.streaming import Accumulator, Ranges
 
 _MAX_CONDITIONS = 8
+_FAR = 2**56  # beyond any position
 _FEWEST_CLEAR_STEPS = 4  # to be worth a loop of their own
 
 
@@ -51,6 +53,8 @@ def live_stretches(
         return unknown not in lanes.values()
 
     live, clear = [ZERO, trips], [ZERO, length // step]
+    if has_dot and 0 < ((length % step).constant or 0) < MIN_DOT_SIZE:
+        clear[1] -= 1  # in a loop of its own, the last step would get a tile too narrow for a dot
     for slack in slacks:
         slope, rest = slack.split_multiple(position.expr)
         most, least = symbolic_upper_bound(rest, is_fixed), symbolic_lower_bound(rest, is_fixed)
@@ -122,7 +126,7 @@ class _Mask:
             is_placed = all(leaf in self.loops for leaf in term.indices[0].leaves())
             return term.indices[0].substitute(self.loops) if is_placed else None
         if term.kind == OUTER and term.value is not None:
-            return self.sizes.of(term.value) if term.type.bits == 64 else None
+            return _tamed(self.sizes.of(term.value)) if term.type.bits == 64 else None
         operands = [self._integer(operand) for operand in term.operands]
         match term.kind, operands:
             case "arith.index_cast" | "arith.extsi", [Expr() as operand]:
@@ -139,6 +143,13 @@ class _Mask:
             operands = [known[operand] for operand in term.operands]
             known[term] = outcome if term is comparison else _fold(term, operands)
         return known[self.term]
+
+
+def _tamed(number: Expr) -> Expr:
+    """Compares with positions as `number` does. A window of 2^63 - 1 would overflow the bounds of a walk."""
+    if all(origin_of(leaf).dim is not None for leaf in number.leaves()):
+        return number
+    return simplify(maximum(-_FAR, minimum(number, _FAR)))
 
 
 def _fold(term: Term, operands: list[float | None]) -> float | None:

@@ -54,10 +54,25 @@ def test_a_quotient_that_is_rounded_is_exact():
     assert "div_rn" in program_for(text_of(lambda x, y: (x / y).map("math.floor"), x, x), x, x).source
 
 
-def test_a_product_whose_max_is_subtracted_is_not_fused():
+@pytest.mark.parametrize("shape", [(64, 64), (8, 150_000)], ids=["held", "split"])
+@pytest.mark.parametrize(
+    "scaled",
+    [
+        pytest.param(lambda x, _: x * 0.3, id="product"),
+        pytest.param(lambda x, _: x.map("math.powf", 2.0), id="square"),
+        pytest.param(lambda x, t: x / t.map("arith.maximumf", 1e-5), id="quotient"),
+    ],
+)
+def test_a_product_whose_max_is_subtracted_is_not_fused(scaled, shape):
+    args = meta(*shape, dtype=torch.float32), meta(shape[0], 1, dtype=torch.float32)
+    report = tw.compile(text_of(lambda *xs: centred(scaled(*xs)), *args)).explain(*args, target="sm_90")
+    assert not any("fma." in launch.ptx for launch in report.launches)
+
+
+def test_any_other_product_is_fused():
     x = meta(64, 64, dtype=torch.float32)
-    assert "enable_fp_fusion=False" in program_for(text_of(lambda x: centred(x * 0.3), x), x).host
-    assert "enable_fp_fusion" not in program_for(text_of(lambda x: x * 0.3 + x, x), x).host
+    (launch,) = tw.compile(text_of(lambda x: x * 0.3 + x, x)).explain(x, target="sm_90").launches
+    assert "fma." in launch.ptx
 
 
 @pytest.mark.parametrize(("precision", "is_ieee"), [("highest", True), ("high", False)])

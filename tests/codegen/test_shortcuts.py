@@ -56,11 +56,24 @@ def test_only_a_clamp_within_fp8_spares_the_test_for_overflow(limit, may_overflo
     def quantised(x):
         return x.map("arith.maximumf", -limit).map("arith.minimumf", limit).to("f8E4M3FN")
 
-    assert ("to_float8(" in source_of(quantised, X)) == may_overflow
+    assert ("to_float8e4nv(" in source_of(quantised, X)) == may_overflow
     clamped = X.clamp(-limit, limit)
     expected = clamped.to(torch.float8_e4m3fn).float().masked_fill(clamped.abs() > 464, math.nan)
     actual = run(text_of(quantised, X), X, device=device).float()
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def test_f8e5m2_rounds_to_even_without_the_cast_that_older_gpus_emulate(device):
+    halves = torch.arange(-(2**15), 2**15, 64).to(torch.int16).view(torch.float16).float()
+    x = torch.cat([X, halves, halves * (1 + 2**-23), halves * (1 - 2**-23)])
+    text = """func.func @f(%x: tensor<?xf32>) -> tensor<?xf8E5M2> {
+      %y = arith.truncf %x : tensor<?xf32> to tensor<?xf8E5M2>
+      return %y : tensor<?xf8E5M2>
+    }"""
+    assert ".to(tl.float8e5)" not in program_for(text, x).source
+    actual, expected = run(text, x, device=device).float(), x.to(torch.float8_e5m2).float()
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+    assert torch.equal(actual.signbit()[x == x], x.signbit()[x == x])
 
 
 @pytest.mark.parametrize(("predicate", "holds"), [("eq", torch.eq), ("slt", torch.lt), ("sge", torch.ge)])
