@@ -7,12 +7,11 @@ from typing import NamedTuple
 
 from tilewright.codegen import scalars
 from tilewright.codegen.code import Code
-from tilewright.codegen.kernel import Kernel
+from tilewright.codegen.kernel import Kernel, Surroundings
 from tilewright.codegen.names import Names, hint_for, located
 from tilewright.codegen.signature import Argument, Scratch
 from tilewright.compiler.analysis.bounds import is_nonnegative, is_within
-from tilewright.compiler.analysis.sizes import Shape, Sizes
-from tilewright.compiler.diagnostics import Span
+from tilewright.compiler.analysis.sizes import Shape
 from tilewright.compiler.ir.affine import Atom, Call, Expr, Var, maximum, minimum
 from tilewright.compiler.ir.attributes import Dense
 from tilewright.compiler.ir.builder import Origin
@@ -38,12 +37,12 @@ class Host:
     def __init__(
         self,
         function: Function,
-        sizes: Sizes,
-        spans: dict[str, Span],
+        surroundings: Surroundings,
         kernel_for: Callable[[Forall], tuple[str, Kernel]],
         name_for: Callable[[Value, Dense], str],
     ) -> None:
-        self.function, self.sizes, self.spans = function, sizes, spans
+        self.function, self.precision = function, surroundings.precision
+        self.sizes, self.spans = surroundings.sizes, surroundings.spans
         self.kernel_for, self.name_for = kernel_for, name_for
         self.code = Code()
         self.values = {arg: self.code.variable(hint_for(arg, f"arg{arg.position}")) for arg in function.args}
@@ -197,7 +196,7 @@ class Host:
         for result, init in zip(loop.results, loop.inits, strict=True):
             if init.defined_by("tensor.empty"):
                 self.values[result] = self._allocate(
-                    hint_for(result, "out"), self.sizes.shape(result), result.element
+                    hint_for(result, "out"), self.sizes.shape(result), self.precision.stored_as(result)
                 )
             else:
                 self.values[result] = self._value(init)

@@ -13,7 +13,7 @@ from tilewright.codegen.indices import Indices, fits_32_bits
 from tilewright.codegen.memory import Memory
 from tilewright.codegen.names import Names, hint_for
 from tilewright.codegen.precision import Precision
-from tilewright.codegen.signature import Argument, Layout, Signature
+from tilewright.codegen.signature import Argument, Layout, Scratch, Signature
 from tilewright.codegen.storage import Storage
 from tilewright.codegen.sweeps import Sweeps
 from tilewright.codegen.tensors import NeedsMemory, Tensors
@@ -73,7 +73,7 @@ class _Emitter:
         self.sizes, self.in_memory = surroundings.sizes, in_memory
         self.code = Code()
         self.blocks = Blocks(self.code)
-        self.signature = Signature(self.blocks, self.sizes, surroundings.layouts)
+        self.signature = Signature(self.blocks, self.sizes, surroundings.layouts, surroundings.precision)
         self.indices = Indices(self.blocks, self._resolve, self._is_parameter)
         precision, spans = surroundings.precision, surroundings.spans
         self.frame = Frame(
@@ -107,8 +107,10 @@ class _Emitter:
         """What Triton compiles a parameter as."""
         if scalar_type or isinstance(argument, Var):
             return str(scalar_type)
-        layout = self.surroundings.layouts.get(argument) if isinstance(argument, Value) else None
-        return f"{argument.element}* {(layout or Layout()).is_aligned}"
+        if isinstance(argument, Scratch):
+            return f"{argument.element}* True"
+        buffer = self.signature.buffer(argument)
+        return f"{buffer.element}* {buffer.is_aligned}"
 
     def _options(self, lines: Sequence[str]) -> dict[str, int | bool]:
         options: dict[str, int | bool] = {"num_warps": self.schedule.num_warps}

@@ -1,15 +1,17 @@
-"""Finds the ops whose last bit matters, so that they do not get the GPU's fast approximations."""
+"""Finds the values whose last bit matters, which must not be approximated, fused or rounded on the way."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import permutations
 
 from tilewright.compiler.analysis.reductions import combiner_of
 from tilewright.compiler.ir.core import Op, Value
 from tilewright.compiler.ir.ops import Forall, Function, Loop, Structured, constant_of
+from tilewright.compiler.ir.types import ScalarType
+from tilewright.compiler.schedule.maxima import extreme_term, is_narrow_row_max
 
 _STEPS = frozenset(
     [
@@ -24,31 +26,45 @@ _PRODUCTS = ("arith.mulf", "math.powf", "math.fpowi")  # a small power is spelle
 class Precision:
     exact: frozenset[Op]  # their results reach an op that turns a small error into a large one
     repeatable: frozenset[Op]  # they may be approximate, but must give each reader the same bits
+    unrounded: frozenset[Value]  # narrow maxima that one kernel leaves in f32, for another to subtract
 
     def forbids_fusing(self, op: Op) -> bool:
         """Whether `op` is a product that must be rounded before it is added to."""
         return op.name in _PRODUCTS and (op in self.exact or op in self.repeatable)
 
+    def stored_as(self, tensor: Value) -> ScalarType:
+        return tensor.element.widened if tensor in self.unrounded else tensor.element
+
 
 def precision_of(function: Function) -> Precision:
     ops = list(function.walk())
     steps = [op for op in ops if op.name in _STEPS or _may_flip(op)]
-    exact = _reaching(operand for op in steps for operand in op.operands) | set(steps)
-    return Precision(frozenset(exact), frozenset(_reaching(_centred(ops))))
-
-
-def _centred(ops: Sequence[Op]) -> Iterator[Value]:
-    """Each `y` in `y - max(y)`, which must be 0 at the maximum. The two may be in different kernels."""
-    extremes = set()
-    for op in (op for op in ops if isinstance(op, Structured)):
-        for combiner in (combiner_of(op, i) for i in range(len(op.results))):
-            if combiner and combiner.name.startswith(("arith.max", "arith.min")):
-                extremes.add(op)
-                yield combiner.term
-    for difference in (op for op in ops if op.name == "arith.subf"):
+    exact = _ops_of(_behind(operand for op in steps for operand in op.operands)).union(steps)
+    # y - max(y) must be 0 at the maximum, even if the max comes from another kernel.
+    maxima = {result: term for op in ops for result in op.results if (term := extreme_term(result))}
+    centred, pivots = list(maxima.values()), set[Value]()
+    for difference in (op for op in ops if maxima and op.name == "arith.subf"):
         for value, other in permutations(difference.operands):
-            if extremes and not extremes.isdisjoint(_reaching([other])):
-                yield value
+            if not maxima.keys().isdisjoint(sources := _behind([other])):
+                centred.append(value)
+                pivots |= sources
+    unrounded = (value for value in pivots if _is_between_kernels(value) and _holds_maxima(value))
+    return Precision(exact, _ops_of(_behind(centred)), frozenset(unrounded))
+
+
+def _is_between_kernels(tensor: Value) -> bool:
+    """Whether a kernel fills `tensor` from nothing, and only the bodies of kernels read it."""
+    if not isinstance(tensor.op, Forall) or not tensor.op.inits[tensor.position].defined_by("tensor.empty"):
+        return False
+    kernels = [op for op in tensor.block if isinstance(op, Forall)]
+    readers = (user for user in tensor.users if user.name != "tensor.dim")
+    return all(any(k is not user and k.contains(user) for k in kernels) for user in readers)
+
+
+def _holds_maxima(tensor: Value) -> bool:
+    if tensor.op is None or isinstance(tensor.op, Structured):
+        return is_narrow_row_max(tensor)
+    return any(_holds_maxima(source) for source in _sources(tensor) if source.is_tensor)
 
 
 def _may_flip(op: Op) -> bool:
@@ -62,8 +78,12 @@ def _may_flip(op: Op) -> bool:
     )
 
 
-def _reaching(values: Iterable[Value]) -> set[Op]:
-    """The ops that compute the floats among `values`, as far back as a sum, which is inexact anyway."""
+def _ops_of(values: Iterable[Value]) -> frozenset[Op]:
+    return frozenset(value.op for value in values if value.op)
+
+
+def _behind(values: Iterable[Value]) -> set[Value]:
+    """The floats that `values` are computed from, as far back as a sum, which is inexact anyway."""
     seen: set[Value] = set()
     pending = list(values)
     while pending:
@@ -71,7 +91,7 @@ def _reaching(values: Iterable[Value]) -> set[Op]:
         if value not in seen and value.element.is_float:
             seen.add(value)
             pending += _sources(value)
-    return {value.op for value in seen if value.op}
+    return seen
 
 
 def _sources(value: Value) -> Iterator[Value]:

@@ -84,8 +84,8 @@ class _Generator:
         )
 
     def program(self) -> Program:
-        sizes, spans = self.surroundings.sizes, self.surroundings.spans
-        host = Host(self.function, sizes, spans, self._kernel_for, self._name_for)
+        spans = self.surroundings.spans
+        host = Host(self.function, self.surroundings, self._kernel_for, self._name_for)
         parameters, source = host.render(self.entry, self.names)
         return Program(
             self.entry, parameters, source, self.kernels, self.constants, spans, self.surroundings.is_nvidia

@@ -10,6 +10,7 @@ from tilewright.codegen.blocks import Block, Blocks, dtype_of
 from tilewright.codegen.indices import fits_32_bits
 from tilewright.codegen.memory import Buffer, row_major
 from tilewright.codegen.names import hint_for
+from tilewright.codegen.precision import Precision
 from tilewright.compiler.analysis.sizes import Shape, Sizes
 from tilewright.compiler.ir.affine import Var
 from tilewright.compiler.ir.builder import Origin
@@ -42,18 +43,19 @@ class Parameter:
 
 
 class Signature:
-    def __init__(self, blocks: Blocks, sizes: Sizes, layouts: Mapping[Value, Layout]) -> None:
+    def __init__(
+        self, blocks: Blocks, sizes: Sizes, layouts: Mapping[Value, Layout], precision: Precision
+    ) -> None:
         """A tensor that is not in `layouts` was allocated by the host."""
-        self.blocks, self.sizes, self.layouts = blocks, sizes, layouts
+        self.blocks, self.sizes, self.layouts, self.precision = blocks, sizes, layouts, precision
         self._parameters: dict[Argument, Parameter] = {}
 
     def buffer(self, tensor: Value, is_written: bool = False) -> Buffer:
         name, shape = hint_for(tensor, "out" if is_written else "tmp"), self.sizes.shape(tensor)
         pointer = self._token(tensor, f"{name}_ptr", None)
         strides, is_aligned = self.layouts.get(tensor, Layout())
-        return Buffer(
-            name, pointer, tensor.element, shape, strides or row_major(shape), is_aligned, is_written
-        )
+        element = self.precision.stored_as(tensor)
+        return Buffer(name, pointer, element, shape, strides or row_major(shape), is_aligned, is_written)
 
     def scratch(self, scratch: Scratch) -> Buffer:
         pointer = self._token(scratch, f"{scratch.name}_ptr", None)

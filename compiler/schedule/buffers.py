@@ -9,6 +9,7 @@ from tilewright.compiler.ir.builder import Builder
 from tilewright.compiler.ir.core import Block, Op, Value
 from tilewright.compiler.ir.ops import For, Loop, Structured
 from tilewright.compiler.ir.types import ScalarType
+from tilewright.compiler.schedule.maxima import is_narrow_row_max
 from tilewright.compiler.schedule.placement import CONTROL_FLOW, LAZY, RESHAPES
 
 MAX_LAZY_OPS = 48  # behind one tensor: bounds both recomputation and the generator's recursion
@@ -44,12 +45,16 @@ def assign_buffers(block: Block, sizes: Sizes, kernel_scalars: set[Op]) -> None:
     terminator, claimed = block.terminator, set()
     for position, value in enumerate(terminator.operands):
         if value.is_tensor and not value.defined_by("tensor.empty"):
-            if (base := base_of(value)) in claimed:
+            if (base := base_of(value)) in claimed or _is_passed_unrounded(base):
                 terminator.set_operand(position, _copy_of_base(Builder.before(terminator), value, sizes))
             elif not _is_owned(base, block):
                 terminator.set_operand(position, _copy(Builder.before(terminator), value, sizes))
             if _is_owned(base, block):
                 claimed.add(base)
+
+
+def _is_passed_unrounded(tensor: Value) -> bool:
+    return is_narrow_row_max(tensor) and any(isinstance(user, Structured) for user in tensor.users)
 
 
 def _is_owned(tensor: Value, block: Block) -> bool:

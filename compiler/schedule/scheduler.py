@@ -20,6 +20,7 @@ from tilewright.compiler.schedule.grouping import Grouping
 from tilewright.compiler.schedule.groups import Group, Setting
 from tilewright.compiler.schedule.launches import schedule_for
 from tilewright.compiler.schedule.loops import move_loops_to_kernels
+from tilewright.compiler.schedule.maxima import round_passed_terms
 from tilewright.compiler.schedule.placement import LAZY, host_blocks, is_scalar_op, place_scalars
 from tilewright.compiler.schedule.scans import split_scans
 from tilewright.compiler.schedule.schedule import Dispatch
@@ -63,13 +64,15 @@ class Scheduler:
         grouping = Grouping(graph, self.setting)
         tilings = {group: choose_tiling(group) for group in grouping.groups}
         split = {group: tiling for group, tiling in tilings.items() if tiling.is_split}
-        stored = _stored_results(graph, tilings)
+        crossing = _crossing_results(tilings)
+        stored = _stored_results(graph, crossing)
         passed_on = stored - set(self.function.returned)
         self.stored |= {op.span for op in graph.nodes if not passed_on.isdisjoint(op.results)}
         positions = {op: float(position) for position, op in enumerate(block)}
         formed: set[Op] = set()
         for group, tiling in (split or tilings).items():
             names = [name_of(op) for op in group.ops if isinstance(op, Structured) and op.name not in LAZY]
+            round_passed_terms([node.op for node in group.nodes], crossing)
             loop = form_dispatch(group, tiling, stored)
             _remove_dead(loop.body)
             schedule = schedule_for(loop, self.setting, tiling, group.dims)
@@ -97,14 +100,19 @@ class Scheduler:
         return Dispatch(loop, schedule_for(loop, self.setting), list(names))
 
 
-def _stored_results(graph: Graph, groups: Collection[Group]) -> set[Value]:
-    """The results read outside their group, and those of ops that are only there for their asserts."""
-    stored, read = set(graph.in_memory), set()
+def _crossing_results(groups: Collection[Group]) -> set[Value]:
+    """What each group reads from outside itself."""
+    crossing = set()
     for group in groups:
         own = {node.op for node in group.nodes}
-        values = {value for node in group.nodes for value, _ in node.reads}
-        stored |= {value for value in values if value.op not in own}
-        read |= values
+        crossing |= {value for node in group.nodes for value, _ in node.reads if value.op not in own}
+    return crossing
+
+
+def _stored_results(graph: Graph, crossing: set[Value]) -> set[Value]:
+    """The results read outside their group, and those of ops that are only there for their asserts."""
+    stored = graph.in_memory | crossing
+    read = {value for node in graph.nodes.values() for value, _ in node.reads}
     return stored | {
         op.results[0] for op in graph.nodes if read.isdisjoint(op.results) and stored.isdisjoint(op.results)
     }

@@ -54,27 +54,6 @@ def test_a_quotient_that_is_rounded_is_exact():
     assert "div_rn" in program_for(text_of(lambda x, y: (x / y).map("math.floor"), x, x), x, x).source
 
 
-@pytest.mark.parametrize("shape", [(64, 64), (8, 150_000)], ids=["held", "split"])
-@pytest.mark.parametrize(
-    "scaled",
-    [
-        pytest.param(lambda x, _: x * 0.3, id="product"),
-        pytest.param(lambda x, _: x.map("math.powf", 2.0), id="square"),
-        pytest.param(lambda x, t: x / t.map("arith.maximumf", 1e-5), id="quotient"),
-    ],
-)
-def test_a_product_whose_max_is_subtracted_is_not_fused(scaled, shape):
-    args = meta(*shape, dtype=torch.float32), meta(shape[0], 1, dtype=torch.float32)
-    report = tw.compile(text_of(lambda *xs: centred(scaled(*xs)), *args)).explain(*args, target="sm_90")
-    assert not any("fma." in launch.ptx for launch in report.launches)
-
-
-def test_any_other_product_is_fused():
-    x = meta(64, 64, dtype=torch.float32)
-    (launch,) = tw.compile(text_of(lambda x: x * 0.3 + x, x)).explain(x, target="sm_90").launches
-    assert "fma." in launch.ptx
-
-
 @pytest.mark.parametrize(("precision", "is_ieee"), [("highest", True), ("high", False)])
 def test_an_f32_dot_follows_torch(precision, is_ieee):
     x, before = meta(256, 256, dtype=torch.float32), torch.get_float32_matmul_precision()
