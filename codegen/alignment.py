@@ -8,6 +8,7 @@ from typing import NamedTuple
 from tilewright.codegen.blocks import Axis, Mask
 from tilewright.codegen.indices import EVERYWHERE, fits_32_bits, where
 from tilewright.codegen.memory import Access, Memory
+from tilewright.codegen.runs import unaligned
 from tilewright.codegen.sweeps import Lanes, Sweeps
 from tilewright.compiler.assumptions import VECTOR_BYTES
 from tilewright.compiler.ir.affine import ZERO, Call, Expr, Var, as_expr, maximum
@@ -66,7 +67,8 @@ class Alignment:
                 for e in (lane, tail - head + lane)
             )
             position = Var("ends", [0], [extent + 3 * vector])
-            return indices.bind(position, indices.blocks.select(is_head, before, after)), EVERYWHERE
+            chosen = unaligned(indices.blocks, indices.blocks.select(is_head, before, after))
+            return indices.bind(position, chosen), EVERYWHERE
 
         size = vector if head == ZERO else 2 * vector
         if size not in self._ends:

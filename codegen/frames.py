@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from tilewright.codegen import scalars
+from tilewright.codegen import runs, scalars
 from tilewright.codegen.blocks import Axes, Block, Mask, union
 from tilewright.codegen.indices import EVERYWHERE, Indices, fits_32_bits, inside
 from tilewright.codegen.names import hint_for, located
@@ -110,6 +110,9 @@ class Frame:
         operands = [self.blocks.widen(operand) for operand in operands]
         if cheaper := shortcut(self.blocks, op, operands, self.environment.precision):
             return [cheaper]
+        return self._spelled(op, operands)
+
+    def _spelled(self, op: Op, operands: Sequence[Block]) -> list[Block]:
         axes = union(*(operand.axes for operand in operands))
         texts = [operand.along(axes) for operand in operands]
         constants = [(i, block.constant) for i, block in enumerate(operands) if block.constant is not None]
@@ -118,10 +121,13 @@ class Frame:
             texts[i] = scalars.bare_literal(op, i, constant) or texts[i]
         is_stored = scalars.yields_storage_type(op)
         rendered = scalars.render(op, texts, op in self.environment.precision.exact)
-        return [
+        if op.name == "arith.subi" and op.result.type is not I1 and runs.follows_position(op.operands[1]):
+            rendered = [f"{texts[0]} + {runs.negated(texts[1])}"]
+        results = [
             self.blocks.define(text, axes, r.element if is_stored else r.element.widened, _hint(op))
             for r, text in zip(op.results, rendered, strict=True)
         ]
+        return [runs.unaligned(self.blocks, *results)] if runs.op_breaks_a_run(op, operands) else results
 
     def _in_32_bits(self, pair: Sequence[Value]) -> list[Block] | None:
         """A position and a label, such that they compare as before. The label is clamped once for its row."""

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from tilewright.codegen.blocks import Axes, Axis, Block, Blocks, Mask, union
-from tilewright.codegen.scalars import negated
+from tilewright.codegen.runs import may_be_a_run, negated, sum_breaks_a_run, unaligned
 from tilewright.compiler.analysis.bounds import is_nonnegative, lower_bound, simplify, upper_bound
+from tilewright.compiler.assumptions import VECTOR_BYTES
 from tilewright.compiler.ir.affine import Atom, Call, Expr, Operand, Var, as_expr, maximum
 from tilewright.compiler.ir.types import I1, I32, I64, ScalarType
 
@@ -111,10 +112,16 @@ class Indices:
     ) -> Block:
         """Scalar terms come first, so that they are added once and not in every lane."""
         operands: list[Block] = []
-        template = ""
+        template, axes = "", self.axes_of(factor for factors, _ in terms for factor in factors)
+        runs = [term for term in terms if may_be_a_run(*term, self.axes_of)]
         for factors, scale in sorted(terms, key=lambda t: (not t[0], t[1] < 0, bool(self.axes_of(t[0])))):
             parts = [f"{{{len(operands) + i}}}" for i in range(len(factors))]
-            operands += [self.blocks.cast(self.block(factor), type) for factor in factors]
+            may_misalign = scale % VECTOR_BYTES and runs != [(factors, scale)]  # a run along another axis
+            for factor in factors:
+                block = self.blocks.cast(self.block(factor), type)
+                if may_misalign and block.axes != axes and sum_breaks_a_run(factor, self.axes_of):
+                    block = unaligned(self.blocks, block)
+                operands.append(block)
             if abs(scale) != 1 or not parts:
                 parts.append(str(abs(scale)))
             if scale == -1 and len(factors) == 1 and operands[-1].axes:

@@ -47,28 +47,11 @@ def render(op: Op, operands: Sequence[str], exact: bool) -> list[str]:
     if op.name in _ON_SIZES and _is_size(op.operands[0]):
         row = replace(row, triton=SCALAR_OPS[_ON_SIZES[op.name]].triton)
     types = [operand.element for operand in op.operands]
-    if op.name == "arith.subi" and types[0] is not I1 and _follows_position(op.operands[1]):
-        return [f"{operands[0]} + {negated(operands[1])}"]
     if op.name in _DIVISIONS and not constant_of(op.operands[1]):
         # A division runs in lanes that a branch excludes, and LLVM would conclude that none is excluded.
         divisor, zero = operands[1], literal(0, types[1])
         operands = [operands[0], f"tl.where({divisor} == {zero}, {literal(1, types[1])}, {divisor})"]
     return _apply(row, types, operands, exact)
-
-
-def negated(lanes: str) -> str:
-    """Without a minus: Triton 3.6 takes every element of `c - lanes` to be as divisible as the first."""
-    return f"(~{lanes} + 1)"
-
-
-def _follows_position(value: Value) -> bool:
-    """Whether `value` is computed from a `linalg.index` by scalar ops alone."""
-    pending, seen = [value.op], set()
-    while pending:
-        if (op := pending.pop()) and op not in seen:
-            seen.add(op)
-            pending += [operand.op for operand in op.operands if op.name in SCALAR_OPS]
-    return any(op.name == "linalg.index" for op in seen)
 
 
 def yields_storage_type(op: Op) -> bool:
