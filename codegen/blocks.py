@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 
 from tilewright.codegen import scalars
 from tilewright.codegen.code import Code
+from tilewright.codegen.scalars import dtype_of
 from tilewright.compiler.ir.affine import Expr, Var
 from tilewright.compiler.ir.attributes import Scalar
 from tilewright.compiler.ir.scalar_ops import SCALAR_OPS
@@ -53,10 +54,6 @@ def union(*groups: Iterable[Axis]) -> Axes:
 
 def shape_of(axes: Sequence[Axis]) -> str:
     return str([axis.size for axis in axes])
-
-
-def dtype_of(type: ScalarType) -> str:
-    return f"tl.{type.triton}"
 
 
 class Blocks:

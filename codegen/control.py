@@ -11,7 +11,7 @@ from tilewright.codegen.memory import Place, Window
 from tilewright.codegen.names import hint_for
 from tilewright.codegen.reductions import Combining, InOrder, Reduction, Scanning
 from tilewright.codegen.selections import Selecting
-from tilewright.codegen.storage import Storage, Write, is_undefined
+from tilewright.codegen.storage import Storage, Write
 from tilewright.codegen.sweeps import Lanes, axes_in
 from tilewright.codegen.tensors import region_of
 from tilewright.compiler.analysis.bounds import is_nonnegative
@@ -24,6 +24,7 @@ from tilewright.compiler.ir.affine import Var
 from tilewright.compiler.ir.core import Op, Value
 from tilewright.compiler.ir.ops import For, Forall, Loop, Slice, Structured, has_effects
 from tilewright.compiler.ir.types import I64
+from tilewright.compiler.schedule.buffers import is_undefined
 
 
 class Statements:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from tilewright.codegen import scalars
 from tilewright.codegen.code import Code
+from tilewright.codegen.host_scalars import host_expression
 from tilewright.codegen.kernel import Kernel, Surroundings
 from tilewright.codegen.names import Names, hint_for, located
 from tilewright.codegen.signature import Argument, Scratch
@@ -93,7 +93,7 @@ class Host:
         if op.name.startswith("affine."):
             results = op.attrs["map"](*(Var("", source=text).expr for text in operands))
             return self._expr(maximum(*results) if op.name == "affine.max" else minimum(*results))
-        text = scalars.host_expression(op, operands)
+        text = host_expression(op, operands)
         assert text is not None, op
         return text
 

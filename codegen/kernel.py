@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from tilewright.codegen.blocks import Block, Blocks, Mask, dtype_of
+from tilewright.codegen.blocks import Block, Blocks, Mask
 from tilewright.codegen.code import Code
 from tilewright.codegen.control import Statements
 from tilewright.codegen.frames import Environment, Frame
@@ -13,6 +13,7 @@ from tilewright.codegen.indices import Indices, fits_32_bits
 from tilewright.codegen.memory import Memory
 from tilewright.codegen.names import Names, hint_for
 from tilewright.codegen.precision import Precision
+from tilewright.codegen.scalars import dtype_of
 from tilewright.codegen.signature import Argument, Layout, Scratch, Signature
 from tilewright.codegen.storage import Storage
 from tilewright.codegen.sweeps import Sweeps

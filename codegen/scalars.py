@@ -1,6 +1,6 @@
-"""Spells scalar ops, constants, reductions and scans in Triton, and integer ops in host Python.
+"""Spells scalar ops, constants, reductions and scans in Triton.
 
-An operand is a name or a postfix expression. In a kernel it is a tensor of any broadcastable shape, whose
+An operand is a name or a postfix expression. It is a tensor of any broadcastable shape, whose
 dtype is its element type's `widened`. What comes back is an expression that may need parentheses.
 """
 
@@ -17,9 +17,9 @@ from tilewright.codegen.device_functions import combiner_name
 from tilewright.compiler.ir.attributes import Scalar
 from tilewright.compiler.ir.core import Op, Value
 from tilewright.compiler.ir.ops import constant_of
-from tilewright.compiler.ir.scalar_ops import SCALAR_OPS, directed_rounding, on_host, row_for, row_of
+from tilewright.compiler.ir.scalar_ops import SCALAR_OPS, directed_rounding, row_for, row_of
 from tilewright.compiler.ir.scalar_table import SMALLEST_NORMAL, Reads, ScalarOp, templates
-from tilewright.compiler.ir.types import F32, F64, I1, I8, INDEX, ScalarType
+from tilewright.compiler.ir.types import F32, F64, I1, I8, ScalarType
 
 _POWERS = ("math.powf", "math.fpowi", "math.ipowi")
 _SMALL_POWERS = {1: "{0}", 2: "{0} * {0}", 3: "{0} * {0} * {0}", 4: "({0} * {0}) * ({0} * {0})"}
@@ -30,11 +30,11 @@ _BUILTIN_REDUCTIONS = {
     **dict.fromkeys(("arith.maxnumf", "arith.maxsi", "arith.maxui"), "tl.max"),
     **dict.fromkeys(("arith.minnumf", "arith.minsi", "arith.minui"), "tl.min"),
 }
-_DIVISIONS = frozenset(
+DIVISIONS = frozenset(
     f"arith.{name}" for name in ("divsi", "divui", "remsi", "remui", "floordivsi", "ceildivsi", "ceildivui")
 )
-_KEEP_SIZES = _DIVISIONS | {"arith.index_cast", "arith.addi", "arith.muli", "arith.maxsi", "arith.minsi"}
-_ON_SIZES = {"arith.divsi": "arith.divui", "arith.remsi": "arith.remui"}  # which are spelled more simply
+_KEEP_SIZES = DIVISIONS | {"arith.index_cast", "arith.addi", "arith.muli", "arith.maxsi", "arith.minsi"}
+ON_SIZES = {"arith.divsi": "arith.divui", "arith.remsi": "arith.remui"}  # which are spelled more simply
 
 
 def render(op: Op, operands: Sequence[str], exact: bool) -> list[str]:
@@ -44,10 +44,10 @@ def render(op: Op, operands: Sequence[str], exact: bool) -> list[str]:
         return [_cast(op, row, operands[0])]
     if multiplications := _constant_power(op, exact):
         return [multiplications.format(operands[0])]
-    if op.name in _ON_SIZES and _is_size(op.operands[0]):
-        row = replace(row, triton=SCALAR_OPS[_ON_SIZES[op.name]].triton)
+    if op.name in ON_SIZES and is_size(op.operands[0]):
+        row = replace(row, triton=SCALAR_OPS[ON_SIZES[op.name]].triton)
     types = [operand.element for operand in op.operands]
-    if op.name in _DIVISIONS and not constant_of(op.operands[1]):
+    if op.name in DIVISIONS and not constant_of(op.operands[1]):
         # A division runs in lanes that a branch excludes, and LLVM would conclude that none is excluded.
         divisor, zero = operands[1], literal(0, types[1])
         operands = [operands[0], f"tl.where({divisor} == {zero}, {literal(1, types[1])}, {divisor})"]
@@ -64,8 +64,8 @@ def literal(value: Scalar, type: ScalarType) -> str:
     """A tensor of rank 0."""
     held = type.widened
     if _is_negative_zero(value):  # Triton turns the literal into +0.0
-        return f"tl.full([], -(2**{held.bits - 1}), tl.int{held.bits}).to({_dtype(held)}, bitcast=True)"
-    return f"tl.full([], {_number(value, held)}, {_dtype(held)})"
+        return f"tl.full([], -(2**{held.bits - 1}), tl.int{held.bits}).to({dtype_of(held)}, bitcast=True)"
+    return f"tl.full([], {_number(value, held)}, {dtype_of(held)})"
 
 
 def bare_literal(op: Op, position: int, value: Scalar) -> str | None:
@@ -105,10 +105,10 @@ def _along_axis(
     row: ScalarOp, type: ScalarType, block: str, axis: int, builtin: str | None, general: str
 ) -> str:
     is_unsigned = row.reads is Reads.UNSIGNED
-    block = _read(_postfix(block), type, row.reads) if is_unsigned else block
+    block = _read(postfix(block), type, row.reads) if is_unsigned else block
     text = f"{builtin}({block}, {axis})" if builtin else f"{general}({block}, {axis}, {combiner_name(row)})"
     is_promoted = builtin is not None and type.widened.bits < 32
-    return f"{text}.to({_dtype(type)})" if is_unsigned or is_promoted else text
+    return f"{text}.to({dtype_of(type)})" if is_unsigned or is_promoted else text
 
 
 def _apply(row: ScalarOp, types: Sequence[ScalarType], operands: Sequence[str], exact: bool) -> list[str]:
@@ -125,7 +125,7 @@ def _apply(row: ScalarOp, types: Sequence[ScalarType], operands: Sequence[str], 
     if row.reads is Reads.SIGNED:
         return texts
     results = zip(texts, row.signature.result_types(types), strict=True)
-    return [text if type is I1 else f"{_postfix(text)}.to({_dtype(type)})" for text, type in results]
+    return [text if type is I1 else f"{postfix(text)}.to({dtype_of(type)})" for text, type in results]
 
 
 def _read(operand: str, type: ScalarType, reads: Reads) -> str:
@@ -141,7 +141,7 @@ def _cast(op: Op, row: ScalarOp, operand: str) -> str:
     old, new = op.operands[0].element, op.result.element
     if op.name == "arith.bitcast":
         stored = operand if old is old.widened else to_float(operand, F32, old)
-        return templates(row.triton)[0].format(stored, to=_dtype(new))
+        return templates(row.triton)[0].format(stored, to=dtype_of(new))
     if new is I1:
         return _low_bit(f"{operand}.to(tl.int32)" if old.is_float else operand)
     held = new.widened if op.name == "arith.extf" else new
@@ -154,13 +154,13 @@ def _cast(op: Op, row: ScalarOp, operand: str) -> str:
         return f'round_directed({text}, {nearest}, {_unsigned(new)}, "{mode}")' if mode else nearest
     if old.is_float and row.reads is Reads.UNSIGNED:
         text = f"{text}.to({_unsigned(new)})"
-    return templates(row.triton)[0].format(text, to=_dtype(new))
+    return templates(row.triton)[0].format(text, to=dtype_of(new))
 
 
 def to_float(operand: str, old: ScalarType, new: ScalarType) -> str:
     """Rounds to nearest even, and does not saturate."""
     if new.bits > 8:
-        return f"{operand}.to({_dtype(new)})"
+        return f"{operand}.to({dtype_of(new)})"
     return f"to_{new.triton}({operand if old.is_float else f'{operand}.to(tl.float32)'})"
 
 
@@ -202,7 +202,7 @@ def _is_negative_zero(value: Scalar) -> bool:
     return value == 0 and math.copysign(1, value) < 0
 
 
-def _dtype(type: ScalarType) -> str:
+def dtype_of(type: ScalarType) -> str:
     return f"tl.{type.triton}"
 
 
@@ -211,10 +211,10 @@ def _unsigned(type: ScalarType) -> str:
 
 
 def _low_bit(text: str) -> str:
-    return f"({_postfix(text)} & 1) != 0"
+    return f"({postfix(text)} & 1) != 0"
 
 
-def _postfix(text: str) -> str:
+def postfix(text: str) -> str:
     """`text`, in parentheses if an operator stands outside all of its brackets."""
     outside, removed = text, 1
     while removed:
@@ -222,48 +222,7 @@ def _postfix(text: str) -> str:
     return text if re.fullmatch(r"[\w.]*", outside) else f"({text})"
 
 
-def host_expression(op: Op, operands: Sequence[str]) -> str | None:
-    """Python that computes `op` on ints, or None if the op belongs in a kernel.
-
-    Arithmetic on `index` is taken not to overflow. A zero divisor, undefined in MLIR, acts as 1.
-    """
-    if not on_host(op):
-        return None
-    of_sizes, type = all(map(_is_size, op.operands)), op.result.element
-    row = row_for(_ON_SIZES[op.name], type) if of_sizes and op.name in _ON_SIZES else row_of(op)
-    read = [_host_read(_postfix(text), v, row.reads) for text, v in zip(operands, op.operands, strict=True)]
-    if op.name in _DIVISIONS and not constant_of(op.operands[1]):
-        read[1] = f"({read[1]} or 1)"
-    assert isinstance(row.python, str)
-    text = row.python.format(*read)
-    is_unsigned = row.reads is Reads.UNSIGNED
-    if row.signature.form == "cast":
-        old = op.operands[0].element
-        if old is I1 and is_unsigned:  # torch takes a bool for a mask, not for an index or a size
-            return f"int({text})"
-        overflows = type.bits < old.bits or (is_unsigned and type.bits == old.bits and not of_sizes)
-    elif type is I1:
-        overflows = row.reads is Reads.SIGNED and row.signature.form != "compare"
-    else:
-        overflows = row.wraps and (
-            op.name == "arith.shli" or (not of_sizes and (is_unsigned or type is not INDEX))
-        )
-    return _wrapped(text, type) if overflows else text
-
-
-def _host_read(operand: str, value: Value, reads: Reads) -> str:
-    type = value.element
-    if type is I1:
-        return f"(-{operand})" if reads is Reads.SIGNED else operand
-    return f"({operand} % 2**{type.bits})" if reads is Reads.UNSIGNED and not _is_size(value) else operand
-
-
-def _wrapped(text: str, type: ScalarType) -> str:
-    half = f"2**{type.bits - 1}"
-    return f"{_postfix(text)} & 1" if type is I1 else f"({_postfix(text)} + {half}) % 2**{type.bits} - {half}"
-
-
-def _is_size(value: Value, depth: int = 3) -> bool:
+def is_size(value: Value, depth: int = 3) -> bool:
     """Whether a short look shows `value` to be a size or an index: not negative, and far from overflow."""
     if (constant := constant_of(value)) is not None:
         return 0 <= constant < 2**31 and value.element is not I1
@@ -271,5 +230,5 @@ def _is_size(value: Value, depth: int = 3) -> bool:
     if op is None or value.element.bits < 64:
         return False
     if op.name in _KEEP_SIZES and depth:
-        return all(_is_size(operand, depth - 1) for operand in op.operands)
+        return all(is_size(operand, depth - 1) for operand in op.operands)
     return op.name in ("tensor.dim", "linalg.index")

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tilewright.codegen.blocks import Block, Blocks, dtype_of
+from tilewright.codegen.blocks import Block, Blocks
 from tilewright.codegen.precision import Precision
+from tilewright.codegen.scalars import dtype_of
 from tilewright.compiler.analysis.float_ranges import float_range
 from tilewright.compiler.ir.core import Op
 from tilewright.compiler.ir.scalar_ops import directed_rounding

@@ -6,11 +6,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tilewright.codegen.blocks import Block, Blocks, dtype_of
+from tilewright.codegen.blocks import Block, Blocks
 from tilewright.codegen.indices import fits_32_bits
 from tilewright.codegen.memory import Buffer, row_major
 from tilewright.codegen.names import hint_for
 from tilewright.codegen.precision import Precision
+from tilewright.codegen.scalars import dtype_of
 from tilewright.compiler.analysis.sizes import Shape, Sizes
 from tilewright.compiler.ir.affine import Var
 from tilewright.compiler.ir.builder import Origin

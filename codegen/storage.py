@@ -19,6 +19,7 @@ from tilewright.compiler.analysis.sizes import Shape, origin_of
 from tilewright.compiler.ir.affine import ONE, ZERO, Expr, product
 from tilewright.compiler.ir.core import Value
 from tilewright.compiler.ir.ops import Slice
+from tilewright.compiler.schedule.buffers import is_undefined
 
 Write = tuple[Place, Value]
 
@@ -131,9 +132,3 @@ class Storage:
             self.write([(place, tensor)])
             self.tensors.held[copy] = place
         return copy
-
-
-def is_undefined(tensor: Value) -> bool:
-    while view := tensor.defined_by("tensor.extract_slice", "tensor.cast"):
-        tensor = view.operands[0]
-    return tensor.defined_by("tensor.empty") is not None

@@ -9,6 +9,7 @@ from tilewright.compiler.ir.builder import Builder
 from tilewright.compiler.ir.core import Block, Op, Value
 from tilewright.compiler.ir.ops import For, Loop, Structured
 from tilewright.compiler.ir.types import ScalarType
+from tilewright.compiler.online.repairs import as_float
 from tilewright.compiler.schedule.maxima import is_narrow_row_max
 from tilewright.compiler.schedule.placement import CONTROL_FLOW, LAZY, RESHAPES
 
@@ -21,6 +22,20 @@ def empty_like(builder: Builder, tensor: Value, sizes: Sizes, element: ScalarTyp
     pairs = zip(tensor.shape, sizes.shape(tensor), strict=True)
     shape = [builder.value(builder.materialize(size)) if known is None else known for known, size in pairs]
     return builder.empty(shape, element or tensor.element)
+
+
+def converted(builder: Builder, tensor: Value, sizes: Sizes, element: ScalarType) -> Value:
+    """A tensor of floats, as a wider or a narrower one."""
+    if tensor.element is element:
+        return tensor
+    empty = empty_like(builder, tensor, sizes, element)
+    return builder.elementwise([tensor], empty, lambda body, args: [as_float(body, args[0], element)])
+
+
+def is_undefined(tensor: Value) -> bool:
+    while view := tensor.defined_by("tensor.extract_slice", "tensor.cast"):
+        tensor = view.operands[0]
+    return tensor.defined_by("tensor.empty") is not None
 
 
 def base_of(tensor: Value) -> Value:

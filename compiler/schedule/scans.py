@@ -10,8 +10,8 @@ from tilewright.compiler.ir.affine import Expr
 from tilewright.compiler.ir.builder import Builder, parallel_insert
 from tilewright.compiler.ir.core import Block, Value
 from tilewright.compiler.ir.ops import Forall, Structured
-from tilewright.compiler.ir.types import ScalarType
 from tilewright.compiler.online.repairs import as_float
+from tilewright.compiler.schedule.buffers import converted
 from tilewright.compiler.schedule.selections import span_for
 from tilewright.compiler.schedule.target import Target
 from tilewright.compiler.tiling.loops import Tile, tiled_forall
@@ -36,10 +36,9 @@ class _Scan:
 
     def results(self) -> list[Value]:
         init = self.op.inits[self.total]
-        start, parts = _converted(self.builder, init, self.type), self._parts()
-        total = _converted(
-            self.builder, reduce_dims(self.builder, self.combiner, parts, [0], start), init.element
-        )
+        start, parts = converted(self.builder, init, self.sizes, self.type), self._parts()
+        total = reduce_dims(self.builder, self.combiner, parts, [0], start)
+        total = converted(self.builder, total, self.sizes, init.element)
         found = {self.total: total, self.steps: self._steps(start, parts)}
         return [found[0], found[1]]
 
@@ -92,10 +91,3 @@ class _Scan:
         assert isinstance(part, Structured), part
         whole.erase()
         return part.results[-1]
-
-
-def _converted(builder: Builder, tensor: Value, type: ScalarType) -> Value:
-    if tensor.element is type:
-        return tensor
-    empty = builder.empty(builder.sizes(tensor), type)
-    return builder.elementwise([tensor], empty, lambda body, args: [as_float(body, args[0], type)])

@@ -10,9 +10,8 @@ from tilewright.compiler.ir.affine import AffineMap, Expr, minimum, product
 from tilewright.compiler.ir.builder import Builder
 from tilewright.compiler.ir.core import Index, Value
 from tilewright.compiler.ir.ops import PARALLEL, Structured
-from tilewright.compiler.ir.types import ScalarType
 from tilewright.compiler.online.repairs import Progress, Repair, as_float, repaired, settled, stand_in
-from tilewright.compiler.schedule.buffers import empty_like
+from tilewright.compiler.schedule.buffers import converted, empty_like
 from tilewright.compiler.schedule.graph import MERGE, Node
 from tilewright.compiler.schedule.groups import Dimension, Setting
 from tilewright.compiler.tiling.loops import Tile
@@ -67,13 +66,9 @@ class Accumulator:
         part = self.part(builder, ranges)
         if not from_init:
             return identity_init(builder, self.combiner, part.sizes, self.type)
-        return self.converted(builder, builder.extract_slice(self.op.inits[0], *part), self.type)
-
-    def converted(self, builder: Builder, tile: Value, type: ScalarType) -> Value:
-        if tile.element is type:
-            return tile
-        empty = empty_like(builder, tile, self.setting.sizes, type)
-        return builder.elementwise([tile], empty, lambda body, args: [as_float(body, args[0], type)])
+        return converted(
+            builder, builder.extract_slice(self.op.inits[0], *part), self.setting.sizes, self.type
+        )
 
     def progress(self, builder: Builder, ranges: Ranges) -> Progress:
         """Of a partial result over `ranges`."""
@@ -203,7 +198,9 @@ def settle(builder: Builder, state: Mapping[Accumulator, Value]) -> dict[Accumul
     for accumulator, total in state.items():
         if final := {i: state[pivot] for i, pivot in accumulator.pivots.items() if not pivot.is_sum}:
             total = accumulator.combine(builder, total, [final], settled)
-        results[accumulator] = accumulator.converted(builder, total, accumulator.op.result.element)
+        results[accumulator] = converted(
+            builder, total, accumulator.setting.sizes, accumulator.op.result.element
+        )
     return results
 
 

@@ -63,6 +63,17 @@ def test_only_a_clamp_within_fp8_spares_the_test_for_overflow(limit, may_overflo
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
 
 
+def test_a_quotient_by_negative_zero_is_not_taken_to_be_positive(device):
+    def quantised(x):
+        return (
+            (x.map("math.absf") / x.map("arith.maximumf", -0.0)).map("arith.minimumf", 448.0).to("f8E4M3FN")
+        )
+
+    x = torch.tensor([-1.0, 2.0])
+    actual = run(text_of(quantised, x), x, device=device).float()
+    torch.testing.assert_close(actual, torch.tensor([math.nan, 1.0]), equal_nan=True)
+
+
 def test_f8e5m2_rounds_to_even_without_the_cast_that_older_gpus_emulate(device):
     halves = torch.arange(-(2**15), 2**15, 64).to(torch.int16).view(torch.float16).float()
     x = torch.cat([X, halves, halves * (1 + 2**-23), halves * (1 - 2**-23)])

@@ -11,6 +11,7 @@ from tests.support.expressions import Batch, Expression
 from tests.support.scalar_cases import EDGES, disagreement, edge_operands, edge_values, ops_on, scalar_op
 from tilewright.codegen import scalars
 from tilewright.codegen.device_functions import NAMES, definitions
+from tilewright.codegen.host_scalars import host_expression
 from tilewright.compiler.ir.builder import Builder
 from tilewright.compiler.ir.core import Block
 from tilewright.compiler.ir.scalar_ops import SCALAR_OPS, fold, on_host
@@ -184,7 +185,7 @@ def test_size_arithmetic_on_the_host_is_plain():
     wide_size = builder.scalar("arith.index_cast", size, type=I64)
 
     def spelled(name, *operands):
-        return scalars.host_expression(builder.scalar(name, *operands).op, ["a", "b"])
+        return host_expression(builder.scalar(name, *operands).op, ["a", "b"])
 
     assert spelled("arith.addi", index, index) == "a + b"
     assert spelled("arith.muli", wide_size, wide_size) == "a * b"

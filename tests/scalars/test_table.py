@@ -14,6 +14,7 @@ from tests.support.scalar_cases import (
     ulps_for,
 )
 from tilewright.codegen import scalars
+from tilewright.codegen.host_scalars import host_expression
 from tilewright.compiler.ir.scalar_ops import SCALAR_OPS, fold, on_host, row_of
 from tilewright.compiler.ir.types import BF16, F32, F64, I1, I8, I32, I64, INDEX, SCALAR_TYPES
 from tilewright.runtime.reference.arithmetic import combine, compute, convert, dtype_of
@@ -115,7 +116,7 @@ def test_folding_agrees_with_torch(type):
 def test_host_python_agrees_with_torch(type):
     for op in filter(on_host, ops_on(type)):
         operands, lanes = lanes_of(op, 1)
-        text = scalars.host_expression(op, ["x[0]", "x[1]", "x[2]"][: len(op.operands)])
+        text = host_expression(op, ["x[0]", "x[1]", "x[2]"][: len(op.operands)])
         function = eval(f"lambda *x: {text}", {})
         for lane, expected in zip(lanes, compute(op, operands)[0].tolist(), strict=True):
             actual = function(*lane)
