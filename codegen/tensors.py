@@ -6,12 +6,13 @@ evaluated at the reader's indices. A lane whose indices are out of range gets so
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-from tilewright.codegen.blocks import Axis, Block, Mask
+from tilewright.codegen.blocks import Axis, Block, Mask, union
 from tilewright.codegen.frames import BodyFrame, Frame
 from tilewright.codegen.indices import NOWHERE, inside, where
 from tilewright.codegen.memory import Buffer, Memory, Place, Region, row_major
@@ -21,11 +22,12 @@ from tilewright.compiler.analysis.footprint import bounds_outside
 from tilewright.compiler.analysis.sizes import Shape, Sizes
 from tilewright.compiler.ir.affine import ONE, ZERO, Expr, delinearize, linearize, maximum, minimum
 from tilewright.compiler.ir.core import Op, Value
-from tilewright.compiler.ir.ops import Slice, Structured
+from tilewright.compiler.ir.ops import For, Slice, Structured
 
 # Both are above what the scheduler leaves lazy: only a forall that the user wrote reaches them.
 _MAX_EVALUATIONS = 64
 _MAX_DEPTH = 80
+_MAX_THREADS = 1024
 
 
 class NeedsMemory(Exception):
@@ -80,7 +82,7 @@ class Tensors:
     def _read(self, tensor: Value, indices: Shape, mask: Mask) -> Block:
         home = self._home(tensor)
         if isinstance(home, Registers):
-            return self._from_registers(home, indices)
+            return self._from_registers(tensor, home, indices)
         if home is not None:
             return self.memory.load(home, indices, mask)
         op = tensor.op
@@ -115,13 +117,22 @@ class Tensors:
             return self.held.get(tensor)
         return self.environment.signature.buffer(tensor)
 
-    def _from_registers(self, registers: Registers, indices: Shape) -> Block:
+    def _from_registers(self, tensor: Value, registers: Registers, indices: Shape) -> Block:
         wanted = dict(zip(registers.axes, (index.atom for index in indices), strict=True))
         block = registers.block
         axes = [new for old in block.axes if isinstance(new := wanted[old], Axis) and new.size == old.size]
         if len(set(axes)) != len(block.axes):
             raise NeedsMemory(registers.tensor)
+        # Triton never finishes compiling a loop that transposes what it carries, if threads outnumber that.
+        is_small = math.prod(axis.size for axis in axes) < _MAX_THREADS
+        if is_small and tuple(axes) != union(axes) and self._may_be_carried_round(tensor):
+            raise NeedsMemory(registers.tensor)
         return block if tuple(axes) == block.axes else self.blocks.relabel(block.text, axes, block.type)
+
+    def _may_be_carried_round(self, tensor: Value) -> bool:
+        owner = tensor.block.parent
+        loops = (op for op in (owner.ancestors() if owner else ()) if self.environment.dispatch.contains(op))
+        return any(isinstance(op, For) and any(result.rank > 1 for result in op.results) for op in loops)
 
     def _elementwise(self, op: Structured, tensor: Value, indices: Shape, mask: Mask) -> Block:
         at = op.result_maps[tensor.position].inverse()(*indices)
