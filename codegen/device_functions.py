@@ -16,8 +16,8 @@ def floordiv(a, b):
 
 
 def floormod(a, b):
-    """In [0, b), for b > 0."""
-    return a - floordiv(a, b) * b
+    """In [0, b), for b > 0. After a minus, Triton 3.6 would take it to be as divisible as `a` begins."""
+    return a + ~(floordiv(a, b) * b) + 1
 
 
 def signed_dividend(a):

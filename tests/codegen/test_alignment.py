@@ -39,6 +39,7 @@ ROWS = {
                                %near = arith.index_cast %short : i16 to index
                                %far = arith.muli %near, %c16 : index
                                %row = arith.addi %i, %far : index""",
+    "wrapped": "%row = affine.apply affine_map<(i) -> ((i - 8) mod 24)>(%i)",
     "rolled": """%far = arith.addi %i, %c16 : index
                  %is_early = arith.cmpi slt, %i, %count : index
                  %row = arith.select %is_early, %i, %far : index""",
