@@ -24,6 +24,7 @@ from tilewright.compiler.online.narrowing import narrow_contractions, returns_to
 from tilewright.compiler.online.repairs import as_float
 from tilewright.compiler.passes.canonicalize import canonicalize
 from tilewright.compiler.passes.normalize import fuse, normalize, simplify_generics
+from tilewright.compiler.schedule.maxima import extreme_term, is_narrow_row_max
 from tilewright.compiler.syntax.module import callees_of
 
 _RULES: dict[str, Rule] = {**tensors.RULES, **control.RULES, "linalg.generic": reverse_generic}
@@ -149,13 +150,21 @@ def _costly_values(function: Function) -> list[Value]:
     found, cancelled = list(homogeneities(function.body)), stabilisers(function)
     reductions = [op for op in function.body if isinstance(op, Structured) and op.reduction_loops]
     repeated = {op for each in found for op in _nearest_contractions(each.statistic)}
-    repeated |= {op for op in reductions if _grows(op)}
+    repeated |= {op for op in reductions if _grows(op) or _would_be_rounded(op)}
     for op in reductions:  # a max finds its terms by equality, so they must not be rounded in two ways
         if is_extremum(op) and not _only_stabilises(op.result, cancelled):
             repeated -= set(_nearest_contractions(op.result))
     loops = (op for op in function.body if isinstance(op, Loop))
     costly = [r for op in [*reductions, *loops] if op not in repeated for r in op.results if r.is_tensor]
     return list(dict.fromkeys([*costly, *(each.result for each in found)]))
+
+
+def _would_be_rounded(op: Structured) -> bool:
+    """A narrow max of computed terms. The sums that are saved beside it used it unrounded."""
+    if not is_narrow_row_max(op.results[0]) or _nearest_contractions(op.results[0]):
+        return False
+    term = extreme_term(op.results[0])
+    return (term is not None and term.op is not None) or any(tensor.op for tensor in op.inputs)
 
 
 def _only_stabilises(maximum: Value, cancelled: Collection[Value]) -> bool:
