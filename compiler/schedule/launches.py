@@ -12,6 +12,7 @@ from tilewright.compiler.analysis.sizes import Sizes
 from tilewright.compiler.ir.affine import Expr, total
 from tilewright.compiler.ir.core import Value
 from tilewright.compiler.ir.ops import For, Forall, Loop, Structured
+from tilewright.compiler.schedule.buffers import is_undefined
 from tilewright.compiler.schedule.groups import Dimension, Setting, resident_elements
 from tilewright.compiler.schedule.schedule import Schedule
 from tilewright.compiler.schedule.tiling import Tiling
@@ -71,12 +72,7 @@ def schedule_for(
 
 def _is_stored_whole(tile: Value) -> bool:
     """A loop builds its result in parts, but first stores an init that is defined."""
-    if not isinstance(loop := tile.op, Loop):
-        return True
-    init = loop.inits[tile.position]
-    while view := init.defined_by("tensor.extract_slice", "tensor.cast"):
-        init = view.operands[0]
-    return not init.defined_by("tensor.empty")
+    return not isinstance(loop := tile.op, Loop) or not is_undefined(loop.inits[tile.position])
 
 
 def _skew(loop: Forall, sizes: Sizes) -> int:
