@@ -188,12 +188,10 @@ class _Tiler:
         if access.start is None:
             return None if access.loop is None else self.window[access.loop]
         local = access.local
-        last = {
-            Dim(loop): 0 if local.terms.get((Dim(loop),), 1) < 0 else self._expr(self._size(loop)) - 1
-            for loop in sorted(local.dims())
-        }
+        extents = {Dim(loop): self._size(loop) for loop in sorted(local.dims())}
+        last = {d: 0 if local.terms.get((d,), 1) < 0 else self._expr(n) - 1 for d, n in extents.items()}
         size = local.substitute(last) + 1
-        if any(_may_start_past_end(part.size) for loop in local.dims() if (part := self.window[loop])):
+        if any(map(_may_start_past_end, extents.values())):  # in this tiling, or in an earlier one
             size = maximum(0, minimum(size, self._expr(size_of(self.builder, operand, d)) - access.start))
         elif size.substitute(dict.fromkeys(size.leaves(), 0)).offset < 0:  # as it would be on an empty tile
             size = maximum(0, size)
