@@ -3,7 +3,7 @@
 import operator
 from dataclasses import replace
 
-from tests.fuzz.writer import BITS, FLOATS, Size, Value, Writer, listed, typed, types
+from tests.fuzz.writer import BITS, FLOATS, Size, Value, Writer, listed, points, typed, types
 
 TAME = 7  # the bound of a value that has been cut down
 
@@ -217,7 +217,8 @@ class Expressions:
                 indices.append(self._affine_index(self.choose.pick(fitting), size))
             else:
                 indices.append(position(self.w, self.any("index", depth), size.count))
-        if indices and self.choose.chance(0.08):  # a body may make tensors too
+        # A body may make tensors too. It then runs a point at a time, even in the reference.
+        if indices and self.choose.chance(0.08) and points(self.loops) <= 500:
             tensor = self.w.slice(tensor, indices, [Size(1)] * len(indices))
             indices = [self.w.constant(0)] * len(indices)
         return self.w.extract(tensor, indices)
