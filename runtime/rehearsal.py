@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from tilewright.runtime.launch import Launcher, LoadedProgram
 from tilewright.runtime.triton_api import JitFunction, KernelCall
@@ -33,8 +34,9 @@ class Rehearsal:
         self.steps: list[Step] = []
         self.approximate = False
         self._storages: set[torch.UntypedStorage] = set()
-        twins = [_meta_twin(arg) if isinstance(arg, torch.Tensor) else arg for arg in args]
-        self._edges = _tensors([*twins, *self._run(twins)])
+        with _disable_current_modes():  # a mode that watches the call must not see what only plans it
+            twins = [_meta_twin(arg) if isinstance(arg, torch.Tensor) else arg for arg in args]
+            self._edges = _tensors([*twins, *self._run(twins)])
 
     @property
     def least_bytes(self) -> int:

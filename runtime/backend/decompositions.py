@@ -13,6 +13,8 @@ from torch._decomp import core_aten_decompositions, get_decompositions
 from torch._inductor import inductor_prims
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from tilewright.runtime.backend.padding import padded_addmm, padded_mm
+
 aten = torch.ops.aten
 Table = dict[Any, Callable[..., Any]]
 
@@ -23,10 +25,10 @@ _ALSO_DECOMPOSED = """
     native_batch_norm_backward _native_batch_norm_legit _native_batch_norm_legit_functional
     _native_batch_norm_legit_no_training gelu elu leaky_relu hardtanh linalg_vector_norm
 """
-# A library has one good kernel for each of these, and their decompositions are slower.
+# A library has one good kernel for each. Their decompositions are slower, or draw other random numbers.
 _KEPT_WHOLE = """
     _scaled_dot_product_flash_attention_for_cpu embedding_dense_backward grid_sampler_2d im2col col2im
-    index_add unfold_backward
+    index_add unfold_backward bernoulli
 """
 _MEAN = 1  # as a loss's `reduction`
 
@@ -123,4 +125,5 @@ def for_export() -> Table:
 @functools.cache
 def for_compile() -> Table:
     whole = set(_packets(_KEPT_WHOLE))
-    return {op: rule for op, rule in for_export().items() if getattr(op, "overloadpacket", op) not in whole}
+    table = {op: rule for op, rule in for_export().items() if getattr(op, "overloadpacket", op) not in whole}
+    return table | {aten.mm.default: padded_mm, aten.addmm.default: padded_addmm}

@@ -133,10 +133,15 @@ def test_bisect_passes_a_right_pipeline(cli):
 
 
 def test_bisect_names_the_first_wrong_pass(cli, monkeypatch):
-    def lower(self, assumptions, target, after_pass):
+    real = Compilation.lower
+
+    def lower(self, assumptions, target, after_pass=None):
+        if after_pass is None:  # on a GPU, the schedule is fitted first
+            return real(self, assumptions, target)
         after_pass("harmless", self.function)
         self.function.body.terminator.set_operand(0, self.function.args[0])
         after_pass("harmful", self.function)
+        return None
 
     monkeypatch.setattr(Compilation, "lower", lower)
     result = cli("run", SOFTMAX, "--bisect", status=1)

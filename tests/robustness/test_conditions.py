@@ -37,6 +37,7 @@ def failures(tmp_path_factory):
 
 
 @pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a real driver would be loaded before the stub")
 @pytest.mark.xdist_group("conditions")
 @pytest.mark.parametrize("scenario", conditions.SCENARIOS)
 def test_with_a_stub_driver(failures, scenario):

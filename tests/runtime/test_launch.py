@@ -7,11 +7,13 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 
 from tests.support.programs import ROOT
 
 pytestmark = [
     pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler"),
+    pytest.mark.skipif(torch.cuda.is_available(), reason="a real driver would be loaded before the stub"),
     pytest.mark.xdist_group("stub_driver"),
 ]
 

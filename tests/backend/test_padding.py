@@ -1,0 +1,35 @@
+"""Large matmuls of odd sizes are padded for the library."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import tilewright as tw
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("has_bias", [False, True])
+@pytest.mark.parametrize("sizes", [(520, 512, 1001), (515, 513, 512)], ids=str)
+def test_results_and_gradients_are_eagers(sizes, has_bias, device):
+    rows, depth, columns = sizes
+    shapes = [(rows, depth), (columns, depth), *[(columns,)] * has_bias]
+    args = [torch.randint(-1, 2, shape, device=device).half().requires_grad_() for shape in shapes]
+    seed = torch.randint(-1, 2, (rows, columns), device=device).half()
+
+    def step(function):
+        return (result := function(*args)), *torch.autograd.grad(result, args, seed)
+
+    compiled = torch.compile(lambda *args: F.linear(*args), backend="tilewright", dynamic=False)
+    torch.testing.assert_close(step(compiled), step(F.linear), rtol=0, atol=0, check_stride=True)
+
+
+def test_the_library_gets_aligned_rows_and_the_loss_reads_them_in_place():
+    def loss(x, weight):
+        return F.linear(x, weight).float().logsumexp(-1)
+
+    x, weight = (torch.empty(n, 512, dtype=torch.bfloat16, device="meta") for n in (1024, 5001))
+    with tw.record_graphs() as graphs:
+        torch.compile(loss, backend="tilewright", dynamic=False)(x, weight)
+    ((product,),) = (graph.kept for graph in graphs)
+    assert product.traffic_bytes == 2 * (1024 * 512 + 5008 * 512 + 1024 * 5008)
+    assert all(region.explain().scratch_bytes == 0 for region in graphs[0].regions)
