@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from tilewright.codegen.blocks import Block, Blocks, Mask
@@ -18,9 +19,10 @@ from tilewright.codegen.signature import Argument, Layout, Scratch, Signature
 from tilewright.codegen.storage import Storage
 from tilewright.codegen.sweeps import Sweeps
 from tilewright.codegen.tensors import NeedsMemory, Tensors
+from tilewright.compiler.analysis.bounds import simplify
 from tilewright.compiler.analysis.sizes import Shape, Sizes
 from tilewright.compiler.diagnostics import Span
-from tilewright.compiler.ir.affine import Expr, Var, product
+from tilewright.compiler.ir.affine import Expr, Var, minimum, product
 from tilewright.compiler.ir.builder import Origin
 from tilewright.compiler.ir.core import Value
 from tilewright.compiler.ir.types import I32, I64
@@ -84,10 +86,8 @@ class _Emitter:
 
     def emit(self) -> Kernel:
         trips = self.sizes.trip_counts(self.loop)
-        program = self._bind_grid(trips)
-        storage = Storage(self.tensors, Sweeps(self.indices, self.schedule), program, self.in_memory)
-        Statements(storage, self.surroundings.tf32).emit(self.loop.body)
-        storage.write([(storage.destination(write), write.source) for write in self.loop.writes])
+        with self._iterations(product(trips)) as (number, programs):
+            self._emit_iteration(self._bind_grid(number, trips))
 
         parameters = self.signature.parameters(self.code.tidy())
         parameters.sort(key=lambda p: (p.type is not None, p.argument in self.loop.results))
@@ -101,8 +101,26 @@ class _Emitter:
         kinds = [self._kind(parameter.argument, parameter.type) for parameter in parameters]
         fingerprint = f"{kinds} {options} {self.code.outline(tokens)}"
         return Kernel(
-            declared, integers, lines, [p.argument for p in parameters], product(trips), options, fingerprint
+            declared, integers, lines, [p.argument for p in parameters], programs, options, fingerprint
         )
+
+    def _emit_iteration(self, program: Expr) -> None:
+        storage = Storage(self.tensors, Sweeps(self.indices, self.schedule), program, self.in_memory)
+        Statements(storage, self.surroundings.tf32).emit(self.loop.body)
+        storage.write([(storage.destination(write), write.source) for write in self.loop.writes])
+
+    @contextmanager
+    def _iterations(self, count: Expr) -> Iterator[tuple[Block, Expr]]:
+        """The number of the forall's iteration, and how many programs to launch."""
+        first = self.blocks.define("tl.program_id(0)", (), I32, "program")
+        if not (programs := self.schedule.persistent_programs):
+            yield first, count
+            return
+        number, end = self.code.variable("iteration"), self.indices.value(count, I32).text
+        # Flattened, the loop loads an iteration's first operands while the last one ends.
+        header = f"for {number} in tl.range({first.text}, {end}, {programs}, flatten=True):"
+        with self.code.nested(header, [number]):
+            yield Block(number, (), I32), simplify(minimum(count, programs))
 
     def _kind(self, argument: Argument, scalar_type: object) -> str:
         """What Triton compiles a parameter as."""
@@ -126,9 +144,8 @@ class _Emitter:
             options["enable_reflect_ftz"] = False
         return options
 
-    def _bind_grid(self, trips: Shape) -> Expr:
+    def _bind_grid(self, rest: Block, trips: Shape) -> Expr:
         """Take the induction variables from the program's number, the last one fastest."""
-        rest = self.blocks.define("tl.program_id(0)", (), I32, "program")
         program = self.indices.bind(Var("program", [0], [product(trips) - 1, 2**31 - 2]), rest)
         counters: list[Block] = []
         if self.schedule.grouped_rows:

@@ -130,5 +130,6 @@ def _listed(returned: Any) -> list[torch.Tensor]:
 def _worst_error(result: torch.Tensor, exact: torch.Tensor) -> float:
     exact = exact.float()
     size = exact.abs()
-    size += size.mean(-1, keepdim=True) + torch.finfo(size.dtype).tiny
+    row = size.mean(-1, keepdim=True)
+    size += row.where(row > 0, row.mean()) + torch.finfo(size.dtype).tiny  # a row of zeros has no scale
     return (result.float() - exact).abs_().div_(size).max().item()

@@ -14,7 +14,7 @@ from tilewright.compiler.schedule.masks import live_length
 from tilewright.compiler.schedule.streaming import Accumulator
 from tilewright.compiler.schedule.tiling import Tiles, Tiling, programs_of
 
-_WIDE_DEPTH = 16  # in sides of a tile
+_WIDE_DEPTH, _PERSISTENT_DEPTH = 16, 6  # in sides of a tile
 _BRIEF_WALK = 4  # likewise
 _FULL_WAVES = 0.9
 _FEWEST_STEPS = 4  # for each part of a split contraction, to be worth its partial result
@@ -55,11 +55,14 @@ class _Planner:
 
     def whole(self) -> Tiling:
         wide = self._tiles([self.side, self.stretch * self.side])
-        return Tiling(wide if self._suits_wide(wide) else self._filling(self.edge), self.resident)
+        is_persistent = self._runs_along_depth()
+        if self._suits_wide(wide, _PERSISTENT_DEPTH if is_persistent else _WIDE_DEPTH):
+            return Tiling(wide, self.resident, is_persistent=is_persistent)
+        return Tiling(self._filling(self.edge), self.resident)
 
     def walking(self, stream: Dimension) -> Tiling:
         step, sms = self._step(stream), self.target.sms
-        edge = max(MIN_DOT_SIZE, self.edge // 2) if self._is_brief(stream) else self.edge
+        edge = max(MIN_DOT_SIZE, self.edge // 2) if self._suits_halves(stream) else self.edge
         steps = -(-stream.size // step)
         may_split = stream in self.group.dims and programs_of(self._tiles([self.edge] * 2)) < sms
         most_parts = max(1, steps // _FEWEST_STEPS) if may_split else 1
@@ -84,17 +87,27 @@ class _Planner:
     def _filling(self, edge: int, parts: int = 1) -> Tiles:
         """The largest tiles that leave no multiprocessor idle."""
         edges = [edge, edge]
-        while programs_of(self._tiles(edges)) * parts < self.target.sms and max(edges) > 2 * MIN_DOT_SIZE:
+        enough = _FULL_WAVES * self.target.sms
+        while programs_of(self._tiles(edges)) * parts < enough and max(edges) > 2 * MIN_DOT_SIZE:
             edges[edges.index(max(edges))] //= 2
         return self._tiles(edges)
 
-    def _suits_wide(self, tiles: Tiles) -> bool:
-        """They load less for each product, but a multiprocessor runs one, and idles as it starts and ends."""
+    def _runs_along_depth(self) -> bool:
+        """As in a linear layer. In a persistent program, Triton would not load other operands ahead."""
+        dot, strided = self.dot, self.group.setting.unit_strides
+        depth = dot.op.reduction_loops
+        operands = [(t, loops) for t, loops in dot.reads if None in loops or not set(depth).isdisjoint(loops)]
+        return len(depth) == 1 and all(
+            loops[-1] in depth and None not in loops and t not in strided for t, loops in operands
+        )
+
+    def _suits_wide(self, tiles: Tiles, least_depth: int) -> bool:
+        """They load less for each product. But a multiprocessor runs one, and idles as it starts and ends."""
         dot, area, sms = self.dot, self.stretch * self.side**2, self.target.sms
         is_alone = all(node is dot or node.op.is_elementwise for node in self.group.nodes)
-        is_deep = dot.points >= _WIDE_DEPTH * self.side * dot.results
+        is_deep = dot.points >= least_depth * self.side * dot.results
         fills_waves = dot.results / area >= _FULL_WAVES * sms * -(-programs_of(tiles) // sms)
-        return is_alone and is_deep and fills_waves and math.prod(tiles.values()) == area
+        return self.stretch > 1 and is_alone and is_deep and fills_waves and math.prod(tiles.values()) == area
 
     def _step(self, stream: Dimension) -> int:
         if _is_batch(self.dot, stream):
@@ -106,10 +119,15 @@ class _Planner:
         is_crowded = dots > 2 and sum(self.carried) * self.edge >= self.accumulators
         return max(MIN_DOT_SIZE, self.edge // (4 if is_crowded else 2))
 
-    def _is_brief(self, stream: Dimension) -> bool:
-        """Such a walk is mostly start and end, which several small programs on a multiprocessor overlap."""
+    def _suits_halves(self, stream: Dimension) -> bool:
+        """Programs that share a multiprocessor overlap each other's dots, starts and ends."""
         if self.is_f32 or not 0 < sum(self.carried) <= self.side:
             return False
+        if (
+            self.carried == [self.side]
+            and sum(node.contraction is not None for node in self.group.nodes) == 2
+        ):
+            return True  # a whole tile would have a multiprocessor to itself
         setting = self.group.setting
         walkers = [node for node, loop in stream.loops.items() if node.contraction and node.reduces(loop)]
         lengths = (

@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from tilewright.compiler.analysis.bounds import simplify
 from tilewright.compiler.analysis.contractions import contraction_of, reuses_inputs
 from tilewright.compiler.analysis.footprint import estimate, padded, power_of_two
-from tilewright.compiler.analysis.sizes import Sizes
+from tilewright.compiler.analysis.sizes import Shape, Sizes
 from tilewright.compiler.ir.affine import Expr, total
 from tilewright.compiler.ir.core import Value
 from tilewright.compiler.ir.ops import For, Forall, Loop, Structured
+from tilewright.compiler.ir.types import F64
 from tilewright.compiler.schedule.buffers import is_undefined
 from tilewright.compiler.schedule.groups import Dimension, Setting, resident_elements
 from tilewright.compiler.schedule.schedule import Schedule
+from tilewright.compiler.schedule.target import Target
+from tilewright.compiler.schedule.tiles import reduces_columns, spans_warps
 from tilewright.compiler.schedule.tiling import Tiling
 
 _MAX_THREADS = 1024
-_GROUPED_ROWS = 8
+_GROUPED_ROWS, _GROUPED_HEADS = 8, 16
 _SKEW = 3
 _WARPGROUP_THREADS, _WARPGROUP_ROWS = 128, 64
 
@@ -33,7 +36,7 @@ def schedule_for(
     trips = sizes.trip_counts(loop)
     has_many_tiles = len(trips) > 1 and min(map(estimate, trips[-2:])) > _GROUPED_ROWS
     skew = _skew(loop, sizes) if tiling and tiling.stream and dots else 0
-    is_grouped = skew or (tiling and not tiling.stream and dots and has_many_tiles)
+    is_grouped = tiling and not tiling.stream and dots and has_many_tiles
     tiling = tiling or Tiling({}, resident_elements(ops, setting))
     chunk = tiling.resident if tiling.stream else min(tiling.resident, 2 * target.tile_elements)
 
@@ -51,23 +54,43 @@ def schedule_for(
         reductions = {op: sizes.extents(op) for op in ops if not op.is_elementwise}
         spaces = [e for op, e in reductions.items() if not reuses_inputs(op, list(map(estimate, e)))]
         spaces += [sizes.shape(tile) for tile in written if _is_stored_whole(tile)]
-        threads = max(map(block, spaces), default=1) // target.thread_elements
-        # Each step of a walk waits for all its threads, which had better be few, with many loads in flight.
-        if threads > _MAX_THREADS // 2 or (tiling.stream and not tiling.is_split):
-            threads = min(threads // 2, _MAX_THREADS)
+        elements = max(map(block, spaces), default=1)
+        programs = math.prod(map(estimate, trips))
+        threads = _threads(elements, reductions, tiling, target, is_plentiful=programs >= target.sms // 2)
     stages = tiling.stages or target.stages
     return Schedule(
         tiles=tuple(tiling.tiles.get(dim, 0) for dim in dims),
         step=tiling.step,
         resident=tiling.resident,
         chunk=chunk,
-        grouped_rows=_GROUPED_ROWS if is_grouped else 0,
+        grouped_rows=_GROUPED_HEADS if skew else _GROUPED_ROWS if is_grouped else 0,
         runs_backwards=skew > 0,
-        prefetches=tiling.stream is not None and tiling.is_split and not dots,
+        prefetches=tiling.prefetches,
+        persistent_programs=target.sms if tiling.is_persistent else 0,
         num_warps=power_of_two(threads // target.warp_size),
         num_stages=stages,
         stage_bytes=target.shared_bytes // (stages + 1),
     )
+
+
+def _threads(
+    elements: int, reductions: Mapping[Structured, Shape], tiling: Tiling, target: Target, is_plentiful: bool
+) -> int:
+    """A reduction waits for all its threads, which had better be few, each with many loads in flight."""
+    threads = elements // target.thread_elements
+    is_double = any(result.element is F64 for op in reductions for result in op.results)
+    if threads > _MAX_THREADS // 2 or tiling.stream:
+        threads = min(threads // 2, _MAX_THREADS)
+    elif is_plentiful and not is_double and not tiling.is_split:
+        rows = [[extents[loop] for loop in op.reduction_loops] for op, extents in reductions.items()]
+        threads //= 2 if any(spans_warps(row, target) for row in rows) else 1
+    if tiling.tiles and not tiling.stream and not tiling.is_split and any(map(reduces_columns, reductions)):
+        is_held = all(math.prod(map(padded, extents)) <= tiling.resident for extents in reductions.values())
+        if is_held and is_plentiful:  # each warp hands over a whole row of partial results
+            threads = min(
+                threads, max(_WARPGROUP_THREADS, 2 * _WARPGROUP_THREADS * elements // tiling.resident)
+            )
+    return threads
 
 
 def _is_stored_whole(tile: Value) -> bool:

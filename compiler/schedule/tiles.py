@@ -7,21 +7,34 @@ from collections.abc import Sequence
 
 from tilewright.compiler.analysis.contractions import MIN_DOT_SIZE, follows_contraction
 from tilewright.compiler.analysis.footprint import padded
-from tilewright.compiler.ir.affine import Expr
+from tilewright.compiler.ir.affine import ZERO, Expr
 from tilewright.compiler.ir.ops import Structured
 from tilewright.compiler.schedule.dot_tiles import dot_tiling
 from tilewright.compiler.schedule.groups import Dimension, Group
 from tilewright.compiler.schedule.target import Target
 from tilewright.compiler.schedule.tiling import Tiles, Tiling, programs_of
 
+_VECTOR = 8  # elements of 16 bits in one access
+
 
 def is_long(target: Target, op: Structured, row: Sequence[Expr]) -> bool:
     """Whether a reduction's rows may be too long to hold, so that it is worth making it online."""
     limit = MIN_DOT_SIZE if follows_contraction(op) else target.resident_bytes // 8
-    widest = max(op.input_maps, key=lambda map: len(map.results), default=None)
-    if widest and widest.results and widest.results[-1].dims().isdisjoint(op.reduction_loops):
+    if reduces_columns(op):
         limit = max(MIN_DOT_SIZE, 8 * limit // target.line)  # a tile spans adjacent rows too
     return math.prod(map(padded, row)) > limit
+
+
+def reduces_columns(op: Structured) -> bool:
+    """Whether adjacent elements of its input go to different results."""
+    widest = max(op.input_maps, key=lambda map: len(map.results), default=None)
+    return bool(widest and widest.results and widest.results[-1].dims().isdisjoint(op.reduction_loops))
+
+
+def spans_warps(row: Sequence[Expr], target: Target) -> bool:
+    """Whether a row is longer than one access of a warp, so that Triton would share it among several."""
+    vector = _VECTOR if row and row[-1] % _VECTOR == ZERO else 1
+    return math.prod(map(padded, row)) > vector * target.warp_size
 
 
 def choose_tiling(group: Group) -> Tiling:
@@ -43,9 +56,15 @@ def choose_tiling(group: Group) -> Tiling:
         return Tiling(tiles, group.resident)  # the generator loops where it must
     # Few, wide programs leave their rows in the L2 cache for a second pass.
     passes_again = any(node.work == group.work for node in group.nodes if node not in stream.loops)
-    block = min(group.resident // 2, target.tile_elements * (4 if passes_again else 2))
     across = max(group.span(node, range(node.op.num_loops), [*tiles, stream]) for node in stream.loops)
-    return Tiling(tiles, block, stream, max(1, block // (across * math.prod(tiles.values()))))
+    across *= math.prod(tiles.values())
+    if passes_again:
+        block = group.resident if stream.size * across >= 3 * group.resident else group.resident // 2
+        block = min(block, 8 * target.tile_elements)
+    else:
+        block = min(group.resident // 2, target.tile_elements * (1 if across == 1 else 2))
+    prefetches = not passes_again and across == 1 and stream.extent % _VECTOR == ZERO
+    return Tiling(tiles, block, stream, max(1, block // across), prefetches=prefetches)
 
 
 def _split_tiling(group: Group) -> Tiling:
@@ -64,7 +83,7 @@ def _split_tiling(group: Group) -> Tiling:
         return Tiling(tiles, group.resident)
     if len(group.nodes) == 1:
         return Tiling(banded, target.tile_elements)  # the generator loops
-    return Tiling(banded, group.resident, band, tiles[band])
+    return Tiling(banded, group.resident, band, tiles[band], prefetches=True)
 
 
 def _grown_tiles(group: Group, grid: Sequence[Dimension]) -> Tiles:
@@ -86,7 +105,12 @@ def _grown_tiles(group: Group, grid: Sequence[Dimension]) -> Tiles:
         if tiles[widest := max(contiguous, key=tiles.__getitem__)] <= narrowest:
             break
         tiles[widest] //= 2
-    while block() < target.tile_elements and (block() < smallest or programs_of(tiles) > 2 * target.sms):
+    rows = [[node.extents[loop] for loop in node.op.reduction_loops] for node in group.nodes]
+    # Short rows that one warp has to itself are reduced with no barrier.
+    suits_one_warp = not contiguous and all(not dim.is_reduced for dim in grid)
+    suits_one_warp &= inner <= target.tile_elements // 4 and any(spans_warps(row, target) for row in rows)
+    largest = target.tile_elements // (4 if suits_one_warp else 1)
+    while block() < largest and (block() < smallest or programs_of(tiles) > 2 * target.sms):
         if not (growing := [dim for dim in reversed(grid) if tiles[dim] < padded(dim.extent)]):
             break
         tiles[min(growing, key=lambda dim: tiles[dim] if dim in contiguous else math.inf)] *= 2

@@ -17,6 +17,8 @@ class Tiling:
     stream: Dimension | None = None  # which a program walks, a step at a time
     step: int = 0
     stages: int | None = None  # of a pipelined loop, if not the target's
+    prefetches: bool = False  # whether a walk with no dot loads ahead
+    is_persistent: bool = False  # whether one program on each multiprocessor takes tile after tile
 
     @property
     def is_split(self) -> bool:

@@ -86,3 +86,11 @@ def test_a_band_keeps_a_total_for_each_row_of_a_step(rows, device):
     assert "tl.full([4, 16], 0.0" in program_for(text, x, target="tiny").source
     _, sums, tops = run(text, x, target="tiny", device=device)
     assert torch.equal(torch.cat([sums, tops]), torch.stack([x.sum(0), x.amax(0)]))
+
+
+@pytest.mark.parametrize("rows", [128, 125])
+def test_persistent_programs_cover_every_tile(rows, device):
+    x, w = (torch.randint(-2, 3, shape).half() for shape in [(rows, 100), (64, 100)])
+    text = text_of(lambda x, w: x @ w.transpose(), x, w)
+    assert "flatten=True" in program_for(text, x, w, target="tiny").source
+    assert torch.equal(run(text, x, w, target="tiny", device=device), (x.float() @ w.float().T).half())

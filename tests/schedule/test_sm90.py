@@ -143,6 +143,14 @@ def test_linear_and_cross_entropy_never_stores_its_logits():
     assert "wgmma" in report.launches[0].ptx
 
 
+@pytest.mark.parametrize("subscripts", ["ik,jk->ij", "ik,kj->ij", "ki,kj->ij"])
+def test_a_large_matmul_loads_ahead_in_any_layout(subscripts):
+    x = meta(4096, 4096)
+    (launch,) = tw.compile(text_of(lambda x, y: einsum(subscripts, x, y), x, x)).explain(x, x).launches
+    assert "cp.async" in launch.ptx
+    assert "ld.global" not in launch.ptx
+
+
 def test_a_matmul_takes_its_epilogue_along():
     report = report_of(BY_NAME["linear_gelu"])
     (launch,) = report.launches
