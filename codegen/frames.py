@@ -12,6 +12,7 @@ from tilewright.codegen.names import hint_for, located
 from tilewright.codegen.precision import Precision
 from tilewright.codegen.shortcuts import shortcut
 from tilewright.codegen.signature import Signature
+from tilewright.compiler.analysis.integers import unwrapped_result
 from tilewright.compiler.analysis.reductions import backward_slice
 from tilewright.compiler.analysis.sizes import Sizes, evaluate_integer
 from tilewright.compiler.diagnostics import Span
@@ -94,6 +95,10 @@ class Frame:
         return value not in self.values
 
     def _compute(self, op: Op) -> list[Block]:
+        if op.name.startswith("affine."):  # too long for the size analysis to follow
+            expr = unwrapped_result(op, 0, lambda operand: self.indices.shortened(self.expr(operand)))
+            assert expr is not None, op
+            return [self.indices.value(expr, I64)]
         relation = _RELATIONS.get(op.attrs.get("predicate", "")) if op.name == "arith.cmpi" else None
         if relation and op.operands[0].element.bits == 64:
             if narrowed := self._in_32_bits(op.operands):

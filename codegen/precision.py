@@ -42,12 +42,11 @@ def precision_of(function: Function) -> Precision:
     exact = _ops_of(_behind(operand for op in steps for operand in op.operands)).union(steps)
     # y - max(y) must be 0 at the maximum, even if the max comes from another kernel.
     maxima = {result: term for op in ops for result in op.results if (term := extreme_term(result))}
-    centred, pivots = list(maxima.values()), set[Value]()
-    for difference in (op for op in ops if maxima and op.name == "arith.subf"):
-        for value, other in permutations(difference.operands):
-            if not maxima.keys().isdisjoint(sources := _behind([other])):
-                centred.append(value)
-                pivots |= sources
+    differences = [op for op in ops if maxima and op.name == "arith.subf"]
+    from_maxima = _ahead(maxima, _behind(operand for op in differences for operand in op.operands))
+    pairs = [pair for op in differences for pair in permutations(op.operands) if pair[1] in from_maxima]
+    centred = [*maxima.values(), *(value for value, _ in pairs)]
+    pivots = _behind(pivot for _, pivot in pairs)
     unrounded = (value for value in pivots if _is_between_kernels(value) and _holds_maxima(value))
     return Precision(exact, _ops_of(_behind(centred)), frozenset(unrounded))
 
@@ -92,6 +91,18 @@ def _behind(values: Iterable[Value]) -> set[Value]:
             seen.add(value)
             pending += _sources(value)
     return seen
+
+
+def _ahead(values: Iterable[Value], among: set[Value]) -> set[Value]:
+    """Those of `among` that `values` are behind."""
+    readers: dict[Value, list[Value]] = {}
+    for reader in among:
+        for source in _sources(reader):
+            readers.setdefault(source, []).append(reader)
+    found = [value for value in values if value in among]
+    for value in found:
+        found += readers.pop(value, ())
+    return set(found)
 
 
 def _sources(value: Value) -> Iterator[Value]:

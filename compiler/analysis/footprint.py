@@ -70,7 +70,8 @@ def live_bytes(ops: Iterable[Op], sizes: Sizes) -> int:
         if op.reduction_loops
     )
     # Loads are issued together, before the first is used.
-    loaded = sum(t.element.bytes for t in spans if t.op not in steps)
+    computed = {result for op in steps for result in op.results}
+    loaded = sum(tensor.element.bytes for tensor in spans if tensor not in computed)
     return max([widest, min(8, loaded), *across])
 
 
