@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import tilewright as tw
 from benchmarks.workloads import BY_NAME
@@ -75,3 +76,15 @@ def test_text_and_json():
     (launch,) = json.loads(json.dumps(report.to_json()))["launches"]
     assert launch["grid"] == list(report.launches[0].grid)
     assert f"def {launch['name']}(" in launch["source"]
+
+
+def test_a_mode_that_watches_a_call_does_not_see_it_being_planned():
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            seen.append(function)
+            return function(*args, **(kwargs or {}))
+
+    seen, kernel, x = [], tw.compile(SOFTMAX), torch.ones(3, 5)
+    with Watching():
+        assert len(kernel.explain(x).launches) == 1
+    assert not seen
