@@ -14,7 +14,15 @@ from torch.fx import Graph, Node
 
 from tilewright.runtime.backend.editing import Before, replace
 from tilewright.runtime.backend.matmuls import Attention, find_attention, operands
-from tilewright.runtime.backend.nodes import example, hint, is_returned, is_tensor, packet, shape_of
+from tilewright.runtime.backend.nodes import (
+    UNROUNDED,
+    example,
+    hint,
+    is_returned,
+    is_tensor,
+    packet,
+    shape_of,
+)
 from tilewright.runtime.backend.placement import lowerable
 
 aten = torch.ops.aten
@@ -61,6 +69,7 @@ def shorten_row_sums(attention: Attention, forward: Collection[Node]) -> None:
             weights = frozenset((factors - Counter([product])).items())
             if result := attended.get((weights, _origin(values), shape_of(example(values)))):
                 _replace_by_row_products(total, gradient, result)
+                product.meta[UNROUNDED] = True  # or the sum would no longer cancel against it
                 break
 
 

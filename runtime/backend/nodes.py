@@ -13,6 +13,8 @@ from torch.utils._pytree import tree_leaves
 Size = Any
 """A sympy expression over the graph's size symbols."""
 
+UNROUNDED = "tilewright.unrounded"  # in the meta of a 16-bit product that is best kept in f32
+
 
 def example(node: Node) -> Any:
     """The fake tensor or symbolic number that tracing gave the node."""

@@ -216,3 +216,14 @@ def test_the_gradient_of_a_shared_bias_stores_no_scores(device):
 
     _, (_, backward) = train(attention, *[(3, 2, 150, 16)] * 3, (2, 150, 150), device=device)
     assert backward.regions[0].explain().scratch_bytes < 2 * 150 * 150 * 4
+
+
+def test_a_query_that_sees_one_key_gets_no_gradient(device):
+    def attention(q, k, v):
+        ahead = torch.ones(LENGTH, LENGTH, dtype=torch.bool, device=q.device).triu(1)
+        return (q @ k.mT).masked_fill(ahead, -torch.inf).softmax(-1) @ v
+
+    q, k, v = torch.randn(3, 1, 2, LENGTH, HEAD, device=device).bfloat16().unbind()
+    result = torch.compile(attention, backend="tilewright")(q.requires_grad_(), k, v)
+    (gradient,) = torch.autograd.grad(result, q, result.detach())
+    assert gradient[:, :, 0].abs().max() < 1e-4

@@ -19,7 +19,7 @@ from tilewright.runtime.backend.lowering.elements import NotLowered
 from tilewright.runtime.backend.lowering.emitter import Emitter, Spec, Tensor
 from tilewright.runtime.backend.lowering.movement import permute
 from tilewright.runtime.backend.lowering.table import Kind, kind_of, row_of
-from tilewright.runtime.backend.nodes import Symbols, example, is_size, is_tensor, packet, size_of
+from tilewright.runtime.backend.nodes import UNROUNDED, Symbols, example, is_size, is_tensor, packet, size_of
 
 aten = torch.ops.aten
 _PLAIN_ARITHMETIC = (aten.add, aten.sub, aten.mul, aten.div, aten.where, aten.clone)
@@ -99,7 +99,7 @@ def _is_only_widened(node: Node) -> bool:
     """Whether a 16-bit result is only on its way back to f32, as a softmax's input is."""
     while is_tensor(node) and example(node).dtype in (torch.float16, torch.bfloat16):
         readers = [user for user in node.users if not is_size(user)]
-        passes_on = kind_of(node) is Kind.VIEW or packet(node) in _PLAIN_ARITHMETIC
+        passes_on = kind_of(node) is Kind.VIEW or packet(node) in _PLAIN_ARITHMETIC or UNROUNDED in node.meta
         if not passes_on or node.kwargs.get("rounding_mode") or len(readers) != 1:
             break
         (node,) = readers
