@@ -65,6 +65,10 @@ def live_stretches(
         else:  # live up to rest
             live[1], clear[1] = minimum(live[1], most // step + 1), minimum(clear[1], (least + 1) // step)
     first, last = map(simplify, live)
+    if slacks and not is_nonnegative(last - first - 1):
+        # One step always runs, so that a row with nothing visible still gets the NaN of its 0 / 0.
+        first = simplify(minimum(first, maximum(0, trips - 1)))
+        last = simplify(maximum(last, minimum(first + 1, trips)))
     opens, closes = map(simplify, clear)
     # Steps of an odd row are cut to be aligned, and a band has a ragged end in one program only.
     is_plain = start == ZERO and (has_dot or length % VECTOR_BYTES == ZERO)
