@@ -23,11 +23,11 @@ from tilewright.compiler.analysis.sizes import Shape, Sizes
 from tilewright.compiler.ir.affine import ONE, ZERO, Expr, delinearize, linearize, maximum, minimum
 from tilewright.compiler.ir.core import Op, Value
 from tilewright.compiler.ir.ops import For, Slice, Structured
+from tilewright.compiler.schedule.target import MAX_THREADS
 
 # Both are above what the scheduler leaves lazy: only a forall that the user wrote reaches them.
 _MAX_EVALUATIONS = 64
 _MAX_DEPTH = 80
-_MAX_THREADS = 1024
 
 
 class NeedsMemory(Exception):
@@ -124,7 +124,7 @@ class Tensors:
         if len(set(axes)) != len(block.axes):
             raise NeedsMemory(registers.tensor)
         # Triton never finishes compiling a loop that transposes what it carries, if threads outnumber that.
-        is_small = math.prod(axis.size for axis in axes) < _MAX_THREADS
+        is_small = math.prod(axis.size for axis in axes) < MAX_THREADS
         if is_small and tuple(axes) != union(axes) and self._may_be_carried_round(tensor):
             raise NeedsMemory(registers.tensor)
         return block if tuple(axes) == block.axes else self.blocks.relabel(block.text, axes, block.type)

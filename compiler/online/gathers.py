@@ -13,6 +13,7 @@ from tilewright.compiler.ir.affine import AffineMap, dim
 from tilewright.compiler.ir.builder import Builder
 from tilewright.compiler.ir.core import Block, Op, Value
 from tilewright.compiler.ir.ops import PARALLEL, REDUCTION, Structured, counted_loops
+from tilewright.compiler.passes.bodies import recompute
 
 
 def sum_instead_of_gathering(block: Block, sizes: Sizes) -> bool:
@@ -66,7 +67,6 @@ def _replace(op: Structured, extract: Op) -> None:
     tensor, loops, rank = extract.operands[0], counted_loops(extract), op.num_loops
     column = loops.index(None)
     position, builder = extract.operands[1 + column], Builder.before(op)
-    needed = backward_slice(op, [position])
     terms, all_loops = Terms(follows_contraction), [rank if loop is None else loop for loop in loops]
     path = _path_to_row(terms, tensor, all_loops)
     type = path[-1].type
@@ -74,11 +74,8 @@ def _replace(op: Structured, extract: Op) -> None:
     row = build_generic(builder, path[-1], range(rank + 1), empty, all_loops).result
 
     def body(inner: Builder, args: Sequence[Value]) -> list[Value]:
-        mapping = dict(zip(op.body.args[: op.num_inputs], args, strict=False))
-        for original in op.body:
-            if not needed.isdisjoint(original.results):
-                inner.insert(original.clone(mapping))
-        is_picked = inner.compare("eq", inner.loop_index(rank), mapping.get(position, position))
+        label = recompute(inner, op, position, args)
+        is_picked = inner.compare("eq", inner.loop_index(rank), label)
         term = inner.scalar("arith.select", is_picked, args[-2], inner.constant(0, type))
         return [inner.scalar("arith.addf", args[-1], term)]
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from tilewright.compiler.analysis.reductions import backward_slice
 from tilewright.compiler.ir.affine import Call, Expr
 from tilewright.compiler.ir.builder import Builder
 from tilewright.compiler.ir.core import Block, Op, Value
-from tilewright.compiler.ir.ops import TERMINATORS, constant_of
+from tilewright.compiler.ir.ops import TERMINATORS, Structured, constant_of
 from tilewright.compiler.ir.scalar_ops import SCALAR_OPS
 
 AFFINE_MAPS = ("affine.apply", "affine.min", "affine.max")
@@ -54,6 +55,18 @@ def inline_block(builder: Builder, block: Block, args: Sequence[Value]) -> list[
     for op in ops:
         builder.insert(op.detach())
     return list(terminator.operands)
+
+
+def recompute(builder: Builder, op: Structured, value: Value, args: Sequence[Value]) -> Value:
+    """A value of `op`'s body that needs no accumulator, from `args`, which start with `op`'s inputs."""
+    mapping, needed = (
+        dict(zip(op.body.args[: op.num_inputs], args, strict=False)),
+        backward_slice(op, [value]),
+    )
+    for original in op.body:
+        if not needed.isdisjoint(original.results):
+            builder.insert(original.clone(mapping))
+    return mapping.get(value, value)
 
 
 def value_or_block(

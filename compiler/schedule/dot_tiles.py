@@ -21,9 +21,9 @@ _FEWEST_STEPS = 4  # for each part of a split contraction, to be worth its parti
 
 
 def dot_tiling(group: Group, dot: Node, stream: Dimension | None) -> Tiling:
-    is_walked = stream and (padded(stream.extent) > group.setting.target.dot_tile or _is_batch(dot, stream))
-    planner = _Planner(group, dot, stream if is_walked else None)
-    return planner.walking(stream) if stream and is_walked else planner.whole()
+    if stream and (padded(stream.extent) > group.setting.target.dot_tile or _is_batch(dot, stream)):
+        return _Planner(group, dot, stream).walking(stream)
+    return _Planner(group, dot, None).whole()
 
 
 def _is_batch(dot: Node, stream: Dimension) -> bool:
@@ -45,6 +45,7 @@ class _Planner:
         spans = {node: group.span(node, node.kept_loops, self.cut) for node in reductions}
         # The width of each product that accumulates through the walk, as attention's result does.
         self.carried = [span for node, span in spans.items() if stream and node.contraction and span > 1]
+        self.dots = sum(node.contraction is not None for node in group.nodes)
         self.is_f32 = self.contraction.operand_type is F32
         self.side = max(MIN_DOT_SIZE, target.dot_tile // (2 if self.is_f32 else 1))
         self.stretch = 1 if self.is_f32 else target.dot_stretch
@@ -115,18 +116,14 @@ class _Planner:
         depth = self.group.span(self.dot, self.dot.op.reduction_loops, self.cut)
         if not self.carried and depth > self.target.dot_width:  # each step is a whole matmul
             return min(self.edge * self.stretch, padded(stream.extent))
-        dots = sum(node.contraction is not None for node in self.group.nodes)
-        is_crowded = dots > 2 and sum(self.carried) * self.edge >= self.accumulators
+        is_crowded = self.dots > 2 and sum(self.carried) * self.edge >= self.accumulators
         return max(MIN_DOT_SIZE, self.edge // (4 if is_crowded else 2))
 
     def _suits_halves(self, stream: Dimension) -> bool:
         """Programs that share a multiprocessor overlap each other's dots, starts and ends."""
         if self.is_f32 or not 0 < sum(self.carried) <= self.side:
             return False
-        if (
-            self.carried == [self.side]
-            and sum(node.contraction is not None for node in self.group.nodes) == 2
-        ):
+        if self.carried == [self.side] and self.dots == 2:
             return True  # a whole tile would have a multiprocessor to itself
         setting = self.group.setting
         walkers = [node for node, loop in stream.loops.items() if node.contraction and node.reduces(loop)]

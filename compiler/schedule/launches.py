@@ -16,11 +16,10 @@ from tilewright.compiler.ir.types import F64
 from tilewright.compiler.schedule.buffers import is_undefined
 from tilewright.compiler.schedule.groups import Dimension, Setting, resident_elements
 from tilewright.compiler.schedule.schedule import Schedule
-from tilewright.compiler.schedule.target import Target
+from tilewright.compiler.schedule.target import MAX_THREADS, Target
 from tilewright.compiler.schedule.tiles import reduces_columns, spans_warps
 from tilewright.compiler.schedule.tiling import Tiling
 
-_MAX_THREADS = 1024
 _GROUPED_ROWS, _GROUPED_HEADS = 8, 16
 _SKEW = 3
 _WARPGROUP_THREADS, _WARPGROUP_ROWS = 128, 64
@@ -79,8 +78,8 @@ def _threads(
     """A reduction waits for all its threads, which had better be few, each with many loads in flight."""
     threads = elements // target.thread_elements
     is_double = any(result.element is F64 for op in reductions for result in op.results)
-    if threads > _MAX_THREADS // 2 or tiling.stream:
-        threads = min(threads // 2, _MAX_THREADS)
+    if threads > MAX_THREADS // 2 or tiling.stream:
+        threads = min(threads // 2, MAX_THREADS)
     elif is_plentiful and not is_double and not tiling.is_split:
         rows = [[extents[loop] for loop in op.reduction_loops] for op, extents in reductions.items()]
         threads //= 2 if any(spans_warps(row, target) for row in rows) else 1

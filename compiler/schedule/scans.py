@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tilewright.compiler.analysis.reductions import backward_slice, combiner_of, scan_of
+from tilewright.compiler.analysis.reductions import combiner_of, scan_of
 from tilewright.compiler.analysis.sizes import Sizes
 from tilewright.compiler.ir.affine import Expr
 from tilewright.compiler.ir.builder import Builder, parallel_insert
 from tilewright.compiler.ir.core import Block, Value
 from tilewright.compiler.ir.ops import Forall, Structured
 from tilewright.compiler.online.repairs import as_float
+from tilewright.compiler.passes.bodies import recompute
 from tilewright.compiler.schedule.buffers import converted
 from tilewright.compiler.schedule.selections import span_for
 from tilewright.compiler.schedule.target import Target
@@ -74,12 +75,7 @@ class _Scan:
         op, combiner, results = self.op, self.combiner, [self.total, self.steps][: len(inits)]
 
         def body(inner: Builder, args: Sequence[Value]) -> list[Value]:
-            mapping = dict(zip(op.body.args[: op.num_inputs], args, strict=False))
-            needed = backward_slice(op, [combiner.term])
-            for original in op.body:
-                if not needed.isdisjoint(original.results):
-                    inner.insert(original.clone(mapping))
-            term = as_float(inner, mapping.get(combiner.term, combiner.term), self.type)
+            term = as_float(inner, recompute(inner, op, combiner.term, args), self.type)
             total = inner.scalar(combiner.name, args[op.num_inputs], term)
             return [total, *(as_float(inner, total, combiner.type) for _ in results[1:])]
 

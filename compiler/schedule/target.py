@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 
 from tilewright.compiler.diagnostics import CompileError
 
+MAX_THREADS = 1024  # of a program, on every target
+
 
 @dataclass(frozen=True)
 class Target:
