@@ -44,6 +44,8 @@ _ELF_HEADER = struct.Struct("<4s28xQQ6xHHHH")
 _A_CACHE = "a cache folder that it can write to and that has room: TRITON_CACHE_DIR names another"
 _CUDA_OPTIONS = ("enable_reflect_ftz", "maxnreg", "launch_pdl")
 
+_TOOL_SECONDS = 120  # for a query of ptxas or cuobjdump, which takes a fraction of one
+
 
 class Gpu(Protocol):
     """What Triton needs to know of a target."""
@@ -181,7 +183,7 @@ def _gpu_target(target: Gpu) -> GPUTarget:
 def _assembler_knows(arch: int) -> bool:
     """Asked first, because LLVM aborts the process on an unknown architecture."""
     command = [get_ptxas(arch).path, f"--gpu-name=sm_{arch}", "--version"]
-    return subprocess.run(command, capture_output=True).returncode == 0
+    return subprocess.run(command, capture_output=True, timeout=_TOOL_SECONDS).returncode == 0
 
 
 def assembly(compiled: CompiledKernel) -> str:
@@ -193,7 +195,8 @@ def resources(compiled: CompiledKernel) -> Resources:
     if compiled.metadata.target.backend != "cuda":
         return of_amdgcn(assembly(compiled), compiled.metadata.shared)
     cubin = next(path for path in compiled.metadata_group.values() if path.endswith(".cubin"))
-    usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
+    command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin]
+    usage = subprocess.check_output(command, text=True, timeout=_TOOL_SECONDS)
     return of_ptx(assembly(compiled), usage, compiled.metadata.shared)
 
 

@@ -18,7 +18,7 @@ from tilewright.runtime.backend.placement import place
 
 def test_the_backend_is_found_with_no_import():
     code = "import torch; assert 'tilewright' in torch.compiler.list_backends()"
-    subprocess.run([sys.executable, "-c", code], check=True)
+    subprocess.run([sys.executable, "-c", code], check=True, timeout=300)
 
 
 def test_types_are_promoted_as_in_torch(randn):

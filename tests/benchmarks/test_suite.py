@@ -85,7 +85,7 @@ def test_compiled_figures_are_labelled_as_not_measured(run, tmp_path):
 @pytest.mark.skipif(not torch.version.cuda or torch.__version__ < "2.14", reason="needs torch 2.14 for CUDA")
 def test_inductors_figures_stand_beside_ours(tmp_path):
     command = [sys.executable, "-m", "benchmarks", "rmsnorm", "--target", "sm_90", "--json", tmp_path / "out"]
-    assert "Inductor's launches" in subprocess.check_output(command, cwd=ROOT, text=True)
+    assert "Inductor's launches" in subprocess.check_output(command, cwd=ROOT, text=True, timeout=300)
     (row,) = json.loads((tmp_path / "out").read_text())["workloads"]
     assert row["inductor"] == {"launches": 1, "traffic_bytes": row["least_bytes"]}
 

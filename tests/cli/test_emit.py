@@ -47,7 +47,9 @@ def test_it_runs_without_tilewright(cli, tmp_path, device):
         pytest.skip("Triton 3.6's own interpreter cannot run a loop with this NumPy")
     cli("emit", SOFTMAX, "--input", "6x40xf32", "-o", tmp_path / "kernels.py")
     environment = {**os.environ, "TRITON_INTERPRET": str(int(device.type == "cpu"))}
-    subprocess.run([sys.executable, "-c", ALONE, str(device)], cwd=tmp_path, env=environment, check=True)
+    subprocess.run(
+        [sys.executable, "-c", ALONE, str(device)], cwd=tmp_path, env=environment, check=True, timeout=300
+    )
 
 
 def test_the_guard_picks_the_fast_variant_only_where_it_holds(emit, device):

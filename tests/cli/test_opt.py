@@ -72,7 +72,7 @@ def test_errors(cli, tmp_path):
 @pytest.mark.parametrize("words", [["--help"], ["opt", SOFTMAX, "--canonicalize"], ["emit", SOFTMAX]])
 def test_text_commands_import_neither_torch_nor_triton(words):
     command = [sys.executable, "-X", "importtime", "-m", "tilewright", *words]
-    log = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stderr
+    log = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True, timeout=300).stderr
     imported = {line.split("|")[-1].strip() for line in log.splitlines()}
     assert "tilewright.cli" in imported
     assert not imported & {"torch", "triton"}
@@ -81,6 +81,6 @@ def test_text_commands_import_neither_torch_nor_triton(words):
 def test_a_full_disk_behind_standard_output_is_an_error():
     with open("/dev/full", "w") as full:
         command = [sys.executable, "-m", "tilewright", "opt", SOFTMAX]
-        ended = subprocess.run(command, cwd=ROOT, stdout=full, stderr=subprocess.PIPE, text=True)
+        ended = subprocess.run(command, cwd=ROOT, stdout=full, stderr=subprocess.PIPE, text=True, timeout=300)
     assert ended.stderr == "error: cannot write standard output: No space left on device\n"
     assert ended.returncode == 1

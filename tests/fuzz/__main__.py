@@ -1,6 +1,7 @@
 """A long run of random programs: `python -m tests.fuzz --count 20000`. Give it files to run those instead."""
 
 import argparse
+import importlib.util
 import math
 import sys
 import time
@@ -34,7 +35,8 @@ class _Run:
 
     def __str__(self) -> str:
         counts = ", ".join(f"{count} {verdict}" for verdict, count in self.verdicts.items())
-        where = f"on {self._device} in {time.monotonic() - self._start:.0f} s"
+        place = "as PTX" if self._options.ptx else f"on {self._device}"
+        where = f"{place} in {time.monotonic() - self._start:.0f} s"
         return f"{self.verdicts.total()} programs {where}: {counts}; {self._schedules} schedules ran"
 
     def finish(self) -> None:
@@ -46,7 +48,7 @@ class _Run:
                 self._deadline = -math.inf
 
     def _keep_busy(self) -> None:
-        worker = Worker(partial(attempt, self._options.device, 0.7 / self._options.jobs))
+        worker = Worker(partial(attempt, self._options.device, self._options.ptx, 0.7 / self._options.jobs))
         try_one = self._try_file if self._options.files else self._try_seed
         while time.monotonic() < self._deadline and (program := next(self._left, None)) is not None:
             trial = try_one(worker, program)
@@ -69,6 +71,8 @@ class _Run:
         with self._lock:
             text = program_of(seed, options.family)
         checks = sampled_checks(text, seed, options.schedules, options.compile_every, self._device)
+        if options.ptx:  # the other checks do not depend on how kernels run
+            checks = [check for check in checks if check.name == "run"] or checks
         trial = self._trial(worker, text, [UPSTREAM] if options.upstream else checks)
         if trial.verdict in (FAILED, TIMED_OUT):
             print(f"seed {seed} {trial}", flush=True)
@@ -106,8 +110,9 @@ def main() -> None:
     parser.add_argument("--count", type=int, default=1000)
     parser.add_argument("--family", choices=FAMILIES)
     parser.add_argument("--device", default="cpu", help="cpu, for the interpreter, or cuda")
+    parser.add_argument("--ptx", action="store_true", help="run sm_90's PTX on the CPU, with ptxsim")
     parser.add_argument("--upstream", action="store_true", help="check the reference against upstream MLIR")
-    parser.add_argument("--schedules", type=int, help="for each program: 2 on the CPU, 1 on a GPU")
+    parser.add_argument("--schedules", type=int, help="for each program: 2 if interpreted, or else 1")
     parser.add_argument("--compile-every", type=int, default=10, help="compile every Nth program for a GPU")
     parser.add_argument("--jobs", type=int, default=1, help="how many processes to run")
     parser.add_argument("--minutes", type=float, default=math.inf, help="after which no program starts")
@@ -117,7 +122,11 @@ def main() -> None:
     options = parser.parse_args()
     if options.device != "cpu" and not (options.device.startswith("cuda") and torch.cuda.is_available()):
         parser.error(f"there is no device {options.device}")
-    options.schedules = options.schedules or (2 if options.device == "cpu" else 1)
+    if options.ptx and (options.device != "cpu" or options.upstream):
+        parser.error("--ptx goes with neither --device nor --upstream")
+    if options.ptx and not importlib.util.find_spec("ptxsim"):
+        parser.error("--ptx needs the package ptxsim on PYTHONPATH")
+    options.schedules = options.schedules or (2 if options.device == "cpu" and not options.ptx else 1)
     run = _Run(options)
     try:
         run.finish()

@@ -8,11 +8,13 @@ from functools import cache
 from hypothesis import strategies as st
 
 _GRAINS = 256  # into which a weighted choice is cut
+# Hypothesis favours the numbers that it finds in the source of loaded modules. None holds one this large.
+_FIRST = 7**21
 
 
 @cache
-def _below(count: int):
-    return st.integers(0, count - 1)
+def _one_of(count: int):
+    return st.integers(_FIRST, _FIRST + count - 1)
 
 
 class Choices:
@@ -22,7 +24,7 @@ class Choices:
         self._draw = draw
 
     def between(self, low: int, high: int) -> int:
-        return low + self._draw(_below(high - low + 1)) if high > low else low
+        return low + self._draw(_one_of(high - low + 1)) - _FIRST if high > low else low
 
     def weighted(self, weights: dict):
         totals = list(itertools.accumulate(weights.values()))

@@ -32,9 +32,11 @@ class Trial:
         return f"{self.verdict} in {self.check or 'the reference'}{self.kind and ': '}{self.kind}"
 
 
-def attempt(device_name: str, share: float, job: tuple[str, list[Check], float]) -> Iterator[Trial]:
+def attempt(
+    device_name: str, ptx: bool, share: float, job: tuple[str, list[Check], float]
+) -> Iterator[Trial]:
     """Yields before each check, and last with a verdict. `share` is of the GPU's memory."""
-    (text, checks, budget), device, trial = job, _prepared(device_name, share), Trial()
+    (text, checks, budget), device, trial = job, _prepared(device_name, ptx, share), Trial()
     try:
         case = Case(text, device, budget)
         for check in case.performing(checks):
@@ -52,7 +54,11 @@ def attempt(device_name: str, share: float, job: tuple[str, list[Check], float])
 
 
 @cache
-def _prepared(device_name: str, share: float) -> torch.device:
+def _prepared(device_name: str, ptx: bool, share: float) -> torch.device:
+    if ptx:
+        import ptxsim
+
+        ptxsim.install_for_tilewright()
     torch.set_num_threads(1)
     gc.freeze()  # or each full collection would walk all of torch
     if (device := torch.device(device_name)).type == "cuda":

@@ -4,6 +4,8 @@ import multiprocessing
 import time
 from collections.abc import Callable, Iterator
 
+_START_SECONDS = 300
+
 
 class Hung(Exception):
     """A job ran out of time."""
@@ -62,4 +64,7 @@ class Worker:
         self._process = context.Process(target=_serve, args=(theirs, self._work), daemon=True)
         self._process.start()
         theirs.close()
-        self._connection.recv()  # its imports take none of a job's time
+        if not self._connection.poll(_START_SECONDS):  # its imports take none of a job's time
+            self.stop(patience=0)
+            raise Hung
+        self._connection.recv()

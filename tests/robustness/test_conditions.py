@@ -68,7 +68,7 @@ def test_calls_work_in_a_process_that_sets_triton_interpret(tmp_path):
     (script := tmp_path / "script.py").write_text(BESIDE_THE_STOCK_INTERPRETER)
     path = os.pathsep.join([str(ROOT), *filter(None, sys.path)])
     environment = {**os.environ, "TRITON_INTERPRET": "1", "PYTHONPATH": path}
-    subprocess.run([sys.executable, script], env=environment, check=True)
+    subprocess.run([sys.executable, script], env=environment, check=True, timeout=300)
 
 
 @pytest.mark.parametrize(("hip", "name"), [(None, "sm_75"), ("6.4", "gfx90a")])

@@ -15,7 +15,9 @@ pytestmark = pytest.mark.xdist_group("limits")
 
 @pytest.fixture(scope="module")
 def outcomes():
-    return json.loads(subprocess.check_output([sys.executable, "-m", extremes.__name__], cwd=ROOT))
+    return json.loads(
+        subprocess.check_output([sys.executable, "-m", extremes.__name__], cwd=ROOT, timeout=300)
+    )
 
 
 @pytest.mark.parametrize("name", extremes.COMPILED)

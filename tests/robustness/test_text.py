@@ -43,7 +43,9 @@ def test_a_file_means_the_same_however_it_was_saved(saved, tmp_path):
 
 def test_standard_input_is_read_as_a_file_is():
     data = SAVED["bom"](SAVED["cr"](SAVED["comments"](SCRIPTED.read_text()))).encode()
-    printed = subprocess.check_output([sys.executable, "-m", "tilewright", "opt"], input=data, cwd=ROOT)
+    printed = subprocess.check_output(
+        [sys.executable, "-m", "tilewright", "opt"], input=data, cwd=ROOT, timeout=300
+    )
     assert printed.decode().strip() == str(tw.parse(SCRIPTED)).strip()
 
 
@@ -60,7 +62,7 @@ def test_names_locations_and_messages_stay_text(tmp_path):
 
 def test_they_stay_text_in_an_emitted_module():
     command = [sys.executable, "-m", "tilewright", "emit", "-"]
-    tree = ast.parse(subprocess.check_output(command, input=NAMED.encode(), cwd=ROOT))
+    tree = ast.parse(subprocess.check_output(command, input=NAMED.encode(), cwd=ROOT, timeout=300))
     assert "SystemExit" not in {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
 
 

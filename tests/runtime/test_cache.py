@@ -64,7 +64,7 @@ def test_an_edit_to_the_package_changes_every_key(tmp_path):
     for file in ("py.typed", "codegen/kernel.py", "compiler/syntax/grammar.lark"):
         with (package / file).open("a") as edited:
             edited.write("\n")
-        keys.add(subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path))
+        keys.add(subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, timeout=300))
     assert len(keys) == 3
 
 

@@ -21,7 +21,7 @@ pytestmark = [
 @pytest.fixture(scope="module")
 def seen(tmp_path_factory):
     command = [sys.executable, "-m", "tests.runtime.launch_scenarios", tmp_path_factory.mktemp("driver")]
-    return json.loads(subprocess.check_output(command, cwd=ROOT))
+    return json.loads(subprocess.check_output(command, cwd=ROOT, timeout=300))
 
 
 def test_the_driver_gets_pointers_scalars_and_the_current_stream(seen):

@@ -20,7 +20,7 @@ def seen(tmp_path_factory):
     if torch.cuda.is_available() or not shutil.which("cc"):
         pytest.skip("the stub driver needs a C compiler, and no real driver beside it")
     command = [sys.executable, "-m", "tests.runtime.replay_scenarios", tmp_path_factory.mktemp("driver")]
-    return json.loads(subprocess.check_output(command, cwd=ROOT))
+    return json.loads(subprocess.check_output(command, cwd=ROOT, timeout=300))
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import subprocess
 import pytest
 import torch
 
+from tests.support.mlir_opt import MLIR_OPT
 from tests.support.oracle import needs_upstream, run_upstream
 from tests.support.scalar_cases import EDGES, disagreement, edge_operands, is_defined, ops_on, ulps_for
 from tilewright.compiler.ir.scalar_ops import FLOAT_PREDICATES, INT_PREDICATES, SCALAR_OPS
@@ -44,8 +45,8 @@ def test_signatures_accept_what_upstream_accepts():
         op = generic_form(name, names, operands, results, predicate)
         chunks.append(f"func.func @case{len(chunks)}({arguments}) {{ {op} return }}")
         accepted.append(signature.check(operands, results) is None)
-    command, text = ["mlir-opt-22", "--split-input-file"], "\n// -----\n".join(chunks)
-    printed = subprocess.run(command, input=text, capture_output=True, text=True).stdout
+    command, text = [*MLIR_OPT, "--split-input-file"], "\n// -----\n".join(chunks)
+    printed = subprocess.run(command, input=text, capture_output=True, text=True, timeout=60).stdout
     valid = set(map(int, re.findall(r"@case(\d+)", printed)))
     assert [chunk for i, chunk in enumerate(chunks) if (i in valid) != accepted[i]] == []
 

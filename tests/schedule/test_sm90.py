@@ -94,7 +94,9 @@ def test_attention_never_stores_its_scores(workload):
 def test_the_assembler_overlaps_the_dots_of_masked_attention(workload, tmp_path):
     (tmp_path / "kernel.ptx").write_text(report_of(workload).launches[0].ptx)
     command = [triton.knobs.nvidia.ptxas.path, "-v", "--gpu-name=sm_90a", "kernel.ptx"]
-    log = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
+    log = subprocess.run(
+        command, cwd=tmp_path, capture_output=True, text=True, check=True, timeout=300
+    ).stderr
     assert "registers" in log
     assert "serialized" not in log
 

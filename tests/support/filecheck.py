@@ -18,6 +18,7 @@ import torch
 from filecheck.matcher import Matcher
 from filecheck.options import parse_argv_options
 
+from tests.support.mlir_opt import MLIR_OPT
 from tilewright.compiler.passes.registry import PASSES
 from tilewright.compiler.syntax.parser import parse
 from tilewright.compiler.transform.interpreter import apply_transforms
@@ -63,7 +64,7 @@ def match(output, path, options):
 
 def assert_upstream_accepts(text):
     if shutil.which("mlir-opt-22") and "tm_tensor." not in text:
-        verdict = subprocess.run(["mlir-opt-22"], input=text, capture_output=True, text=True)
+        verdict = subprocess.run(MLIR_OPT, input=text, capture_output=True, text=True, timeout=60)
         assert verdict.returncode == 0, verdict.stderr
 
 

@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.support.mlir_opt import MLIR_OPT
+
 _TOOLS = ("mlir-opt-22", "mlir-translate-22", "llc-22", "llvm-config-22", "gcc")
 needs_upstream = pytest.mark.skipif(not all(map(shutil.which, _TOOLS)), reason=f"needs {', '.join(_TOOLS)}")
 
@@ -60,7 +62,7 @@ class UpstreamError(Exception):
 
 
 def _tool(*command, text=""):
-    done = subprocess.run(command, input=text, capture_output=True, text=True)
+    done = subprocess.run(command, input=text, capture_output=True, text=True, timeout=60)
     if done.returncode:
         raise UpstreamError(done.stderr)
     return done.stdout
@@ -90,7 +92,7 @@ def _from_memref(memref, dtype):
 
 def _library(text, libm):
     passes = [*_LOWERING, *["--convert-math-to-libm"] * libm, *_TO_LLVM]
-    lowered = _tool("mlir-opt-22", *passes, text=text + _DECOMPOSITIONS)
+    lowered = _tool(*MLIR_OPT, *passes, text=text + _DECOMPOSITIONS)
     llvm = _tool("mlir-translate-22", "--mlir-to-llvmir", text=lowered)
     libdir = _tool("llvm-config-22", "--libdir").strip()
     support = [f"-L{libdir}", f"-Wl,-rpath,{libdir}", *_SUPPORT]
