@@ -200,8 +200,9 @@ class Host:
             else:
                 self.values[result] = self._value(init)
         programs = self._expr(kernel.programs)
-        if not is_nonnegative(_MAX_PROGRAMS - kernel.programs):
-            self._fail_if(loop, f"{programs} >= 2**31", "the grid has more programs than a GPU can launch")
+        if not is_nonnegative(_MAX_PROGRAMS - kernel.last_count):
+            message = "the grid has more programs than a GPU can launch"
+            self._fail_if(loop, f"{self._expr(kernel.last_count)} >= 2**31", message)
         arguments = [*map(self._argument, kernel.arguments), *(f"{k}={v}" for k, v in kernel.options.items())]
         self.code.do(f"{name}[{programs},]({', '.join(arguments)})")
 

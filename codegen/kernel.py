@@ -49,6 +49,7 @@ class Kernel:
     lines: list[str]
     arguments: list[Argument]
     programs: Expr
+    last_count: Expr  # the most that the 32-bit counter of the forall's iterations reaches
     options: dict[str, int | bool]
     fingerprint: str  # equal for kernels that differ only in names and comments
 
@@ -100,9 +101,11 @@ class _Emitter:
         options = self._options(lines)
         kinds = [self._kind(parameter.argument, parameter.type) for parameter in parameters]
         fingerprint = f"{kinds} {options} {self.code.outline(tokens)}"
-        return Kernel(
-            declared, integers, lines, [p.argument for p in parameters], programs, options, fingerprint
+        arguments, last_count = (
+            [p.argument for p in parameters],
+            product(trips) + self.schedule.persistent_programs,
         )
+        return Kernel(declared, integers, lines, arguments, programs, last_count, options, fingerprint)
 
     def _emit_iteration(self, program: Expr) -> None:
         storage = Storage(self.tensors, Sweeps(self.indices, self.schedule), program, self.in_memory)

@@ -73,7 +73,7 @@ class Assumptions:
         pairs = zip(names, self.arguments, strict=True)
         conditions = [condition for name, argument in pairs for condition in _conditions(name, argument)]
         if self.tf32:
-            conditions.append('torch.get_float32_matmul_precision() != "highest"')
+            conditions.append('torch.backends.cuda.matmul.fp32_precision == "tf32"')
         return " and ".join(conditions) or "True"
 
 

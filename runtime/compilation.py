@@ -14,6 +14,7 @@ from tilewright.compiler.ir.core import Block, Op
 from tilewright.compiler.ir.ops import Function
 from tilewright.compiler.passes.normalize import normalize
 from tilewright.compiler.pipeline import Lowered, lower
+from tilewright.compiler.schedule.placement import host_blocks
 from tilewright.compiler.schedule.target import Target, target_named
 from tilewright.compiler.syntax.module import Module
 from tilewright.compiler.syntax.printer import print_op
@@ -40,7 +41,7 @@ def known_target(name: str) -> Target:
 class Compilation:
     """One function of a module, with its transform script applied, ready to be specialised."""
 
-    @collector_paused()
+    @collector_paused
     def __init__(
         self, source: SourceLike, entry: str | None = None, transform: SourceLike | None = None
     ) -> None:
@@ -82,16 +83,31 @@ class Compilation:
         position = self.module.functions.index(self.function)
         return digest(*(source.digest for source in self._sources), str(position))
 
+    @collector_paused
     def lower(self, assumptions: Assumptions, target: Target, after_pass: AfterPass | None = None) -> Lowered:
-        with located(self.function.span), collector_paused():
+        with located(self.function.span):
             return lower(self.module, self.function, assumptions, target, after_pass)
+
+    def may_read_on_host(self, target: Target | None) -> bool:
+        """Whether some call waits for a tensor's contents, which a CUDA graph cannot record.
+
+        The general variant answers for all: knowing more of the arguments only moves work into kernels.
+        """
+        try:
+            lowered = self.lower(Assumptions.none(self.function), target or target_named(DEFAULT_TARGET))
+        except CompileError:
+            return True
+        return any(
+            op.name == "tensor.extract" for block in host_blocks(lowered.function.body) for op in block
+        )
 
     def program(self, assumptions: Assumptions, target: Target, suffix: str = "") -> Program:
         return program_of(self.lower(assumptions, target), suffix)
 
 
+@collector_paused
 def program_of(lowered: Lowered, suffix: str = "") -> Program:
-    with located(lowered.function.span), collector_paused():
+    with located(lowered.function.span):
         program = generate(lowered, suffix)
         _require_shallow(program.source)
     return program

@@ -6,7 +6,12 @@ switched on for one launch at a time, with its faults mended, and everything is 
 
 from __future__ import annotations
 
+import collections
+import contextvars
 import functools
+import itertools
+import operator
+import os
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -39,6 +44,37 @@ class DeviceAssertFailed(Exception):
     """A `tl.device_assert` did not hold. The argument is its message."""
 
 
+class _Patches:
+    """The attributes that have been replaced. Triton's own record of them does not survive an interrupt."""
+
+    def __init__(self) -> None:
+        self._undo: list[Any] = []
+
+    def set_attr(self, owner: Any, name: str, value: Any) -> None:
+        # The undoing is noted first, and is right whether or not the change then happens.
+        if name in vars(owner):
+            self._undo.append((setattr, owner, name, vars(owner)[name]))
+        else:
+            self._undo += (delattr, owner, name), (setattr, owner, name, None)
+        setattr(owner, name, value)
+
+    def undoer(self) -> Callable[[], object]:
+        """Returns a function that undoes later changes. It runs no bytecode, so no signal interrupts it."""
+        self._undo.append(None)
+        steps = itertools.starmap(operator.call, iter(self._undo.pop, None))
+        return functools.partial(collections.deque, steps, 0)
+
+    def undo_in_child(self) -> None:
+        """A thread that was interpreting at the time of a fork is not there to do it."""
+        while self._undo:
+            if step := self._undo.pop():
+                operator.call(*step)
+
+
+_PATCHES = _Patches()
+os.register_at_fork(after_in_child=_PATCHES.undo_in_child)
+
+
 def interpret(
     kernel: JitFunction, grid: Sequence[int], args: Sequence[Any], options: Mapping[str, Any] | None = None
 ) -> None:
@@ -46,20 +82,28 @@ def interpret(
 
     Lanes that a load masks off without `other` are undefined on a GPU. Here they are NaN, or -1.
     """
-    options = options or {}
-    with LOCK, np.errstate(all="ignore"):
-        patches = stock._patch_lang(types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
+    with LOCK:
+        undo = _PATCHES.undoer()
         try:
-            _mend_language(patches)
-            _mend_builder(patches, debug=options.get("debug", False))
-            typed = [_typed_argument(p, arg) for p, arg in zip(kernel.params, args, strict=False)]
-            stock.GridExecutor(_interpreted(kernel), kernel.arg_names, tuple(grid))(*typed, **options)
-        except stock.InterpreterError as error:
-            if isinstance(error.__cause__, DeviceAssertFailed):
-                raise error.__cause__ from None
-            raise
+            # numpy keeps its handling of errors in the context, so that too is put back whatever happens.
+            contextvars.copy_context().run(_patch_and_run, kernel, tuple(grid), args, options or {})
         finally:
-            patches.restore()
+            undo()
+
+
+def _patch_and_run(
+    kernel: JitFunction, grid: Sequence[int], args: Sequence[Any], options: Mapping[str, Any]
+) -> None:
+    _mend_language(_PATCHES)
+    _mend_builder(_PATCHES, debug=options.get("debug", False))
+    try:
+        with np.errstate(all="ignore"):
+            typed = [_typed_argument(p, arg) for p, arg in zip(kernel.params, args, strict=False)]
+            stock.GridExecutor(_interpreted(kernel), kernel.arg_names, grid)(*typed, **options)
+    except stock.InterpreterError as error:
+        if isinstance(error.__cause__, DeviceAssertFailed):
+            raise error.__cause__ from None
+        raise
 
 
 def _interpreted(function: JitFunction) -> Callable[..., Any]:
@@ -106,8 +150,11 @@ def _device_range(*bounds: Any, step: Any = None, **hints: Any) -> Iterator[Bloc
     return (_scalar(index, dtype) for index in range(*limits))
 
 
-def _mend_language(patches: Any) -> None:
-    patches.set_attr(stock, "_patch_lang", lambda function: stock._LangPatchScope())  # done already
+def _mend_language(patches: _Patches) -> None:
+    unused = stock._LangPatchScope()
+    patches.set_attr(stock, "_LangPatchScope", lambda: patches)
+    stock._patch_lang(types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
+    patches.set_attr(stock, "_patch_lang", lambda function: unused)  # done already
     patches.set_attr(JITFunction, "__call__", lambda function, *a, **k: _interpreted(function)(*a, **k))
     patches.set_attr(tl.tensor, "__index__", lambda scalar: int(scalar.handle.data.item()))
     for module in (tl, tl.core):
@@ -129,7 +176,7 @@ def _with_true_tensors(semantic: Any, method: Callable[..., Block], *args: Any, 
         tl.tensor.__bool__ = truth
 
 
-def _mend_builder(patches: Any, debug: bool) -> None:
+def _mend_builder(patches: _Patches, debug: bool) -> None:
     builder = stock.interpreter_builder
     dot, load = builder.create_dot, builder.create_masked_load
     extrema = {

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import threading
 import weakref
 from collections.abc import Sequence
 from functools import cached_property
@@ -34,12 +33,13 @@ from tilewright.runtime.launch import Host, target_of
 from tilewright.runtime.operators import operator_of
 from tilewright.runtime.reference import evaluate
 from tilewright.runtime.report import Report, explain, kernel_calls
+from tilewright.runtime.threads import new_lock
 from tilewright.runtime.triton_api import KernelCall
 from tilewright.runtime.variants import Request, Variants
 from tilewright.runtime.warm_calls import WarmCalls, allows_tf32
 
 _KERNELS: weakref.WeakSet[Kernel] = weakref.WeakSet()
-_KERNELS_LOCK = threading.Lock()
+_KERNELS_LOCK = new_lock()
 
 
 def _is_tracing() -> bool:

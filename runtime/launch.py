@@ -20,6 +20,7 @@ from tilewright.runtime import triton_api
 from tilewright.runtime.arguments import torch_dtype
 from tilewright.runtime.compilation import DEFAULT_TARGET
 from tilewright.runtime.interpreter import DeviceAssertFailed, interpret
+from tilewright.runtime.threads import in_own_thread, new_lock
 from tilewright.runtime.triton_api import JitFunction
 
 Host = Callable[..., tuple[Any, ...]]
@@ -57,13 +58,14 @@ class GpuLauncher(Launcher):
     def __init__(self, kernel: JitFunction, program: Program, device: torch.device) -> None:
         self._kernel, self._index = kernel, device.index or 0
         self.compiled: triton_api.CompiledKernel = None
+        self._lock = new_lock()
         self.launch = self._first_launch
 
     def _first_launch(self, programs: int, *args: Any, **options: Any) -> None:
         if programs <= 0:
             return
-        with triton_api.LOCK:
-            if self.compiled is None:
+        with self._lock:
+            if self.launch == self._first_launch:
                 driver = triton_api.active_driver()
                 compiled = triton_api.compile_for(self._kernel, args, options, driver.get_current_target())
                 launch = _launch_function(compiled, args, driver.get_current_stream, self._index)
@@ -120,14 +122,23 @@ class Constants:
 
     def tensor(self, constant: Dense, device: torch.device) -> torch.Tensor:
         if (constant, device) not in self._tensors:
-            shape = [size or 0 for size in constant.type.shape]
-            dtype = torch_dtype(constant.type.element)
-            tensor = torch.empty(shape, dtype=dtype, device="meta" if device.type == "meta" else "cpu")
-            if not tensor.is_meta:
-                data = constant.data if constant.splat is None else constant.data * math.prod(shape)
-                ctypes.memmove(tensor.data_ptr(), data, tensor.nbytes)
-            self._tensors[constant, device] = tensor.to(device)
+            # While torch warms up a CUDA graph, what this thread allocates lies in a pool that replays reuse.
+            build = functools.partial(_built, constant, device)
+            self._tensors.setdefault((constant, device), in_own_thread(build) if is_gpu(device) else build())
         return self._tensors[constant, device]
+
+
+def _built(constant: Dense, device: torch.device) -> torch.Tensor:
+    shape = [size or 0 for size in constant.type.shape]
+    dtype = torch_dtype(constant.type.element)
+    tensor = torch.empty(shape, dtype=dtype, device="meta" if device.type == "meta" else "cpu")
+    if not tensor.is_meta:
+        data = constant.data if constant.splat is None else constant.data * math.prod(shape)
+        ctypes.memmove(tensor.data_ptr(), data, tensor.nbytes)
+    return tensor.to(device)
+
+
+_CAPTURED: set[Constants] = set()  # a CUDA graph has their addresses, and may outlive their kernel
 
 
 class LoadedProgram:
@@ -143,8 +154,21 @@ class LoadedProgram:
     def host_on(self, device: torch.device) -> Host:
         if device not in self._hosts:
             host = self.bind(lambda kernel: self.launcher(kernel.__name__, device))
-            self._hosts.setdefault(device, on_device(host, device))
+            self._hosts.setdefault(device, self.on_device(host, device))
         return self._hosts[device]
+
+    def on_device(self, host: Host, device: torch.device) -> Host:
+        """Returns `host`, a form of this program's host function, ready to be called on `device`."""
+        switching = _switching_to(device, host)
+        if device.type != "cuda" or not self.program.constants:
+            return switching
+
+        def keeping_constants(*args: Any, device: torch.device) -> tuple[Any, ...]:
+            if torch.cuda.is_current_stream_capturing():
+                _CAPTURED.add(self.constants)
+            return switching(*args, device=device)
+
+        return keeping_constants
 
     def launcher(self, name: str, device: torch.device) -> Launcher:
         if (name, device) not in self._launchers:
@@ -172,7 +196,7 @@ class LoadedProgram:
         raise ExecutionError(message, self.program.spans.get(where))
 
 
-def on_device(host: Host, device: torch.device) -> Host:
+def _switching_to(device: torch.device, host: Host) -> Host:
     """Launches go to the current GPU, so where there are several, this makes it `device`."""
     if device.type != "cuda" or torch.cuda.device_count() == 1:
         return host

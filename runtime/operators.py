@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 import re
-import threading
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -17,13 +16,15 @@ from tilewright.compiler.ir.core import Value
 from tilewright.compiler.ir.types import I1
 from tilewright.runtime.arguments import checked_arguments, device_of, torch_dtype
 from tilewright.runtime.batching import call_batched
+from tilewright.runtime.threads import in_own_thread, lock_that_delays_forks
 
 if TYPE_CHECKING:
     from tilewright.runtime.kernel import Kernel
 
 NAMESPACE = "tilewright"
 _LIBRARY = torch.library.Library(NAMESPACE, "FRAGMENT")  # type: ignore[no-untyped-call]
-_LOCK = threading.Lock()
+_LOCK = lock_that_delays_forks()
+_DEFINED: set[str] = set()
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "min": torch.sym_min,
     "max": torch.sym_max,
@@ -36,13 +37,21 @@ def operator_of(kernel: Kernel) -> Any:
     """An op lasts as long as the process, because a traced graph may outlive the kernel."""
     name = f"{re.sub(r'[^A-Za-z0-9]', '_', kernel.function.symbol)}_{kernel.key[:12]}"
     name = name if name[0].isalpha() else f"f{name}"
-    with _LOCK:
-        if not hasattr(getattr(torch.ops, NAMESPACE), name):
-            _define(name, kernel)
+    if name not in _DEFINED:
+        tags = [torch.Tag.pt2_compliant_tag]
+        tags += [torch.Tag.cudagraph_unsafe] * kernel.compilation.may_read_on_host(kernel.target)
+        in_own_thread(lambda: _define_once(name, kernel, tags))  # half a definition could never be finished
     return getattr(getattr(torch.ops, NAMESPACE), name).default
 
 
-def _define(name: str, kernel: Kernel) -> None:
+def _define_once(name: str, kernel: Kernel, tags: Sequence[torch.Tag]) -> None:
+    with _LOCK:
+        if not hasattr(getattr(torch.ops, NAMESPACE), name):
+            _define(name, kernel, tags)
+        _DEFINED.add(name)
+
+
+def _define(name: str, kernel: Kernel, tags: Sequence[torch.Tag]) -> None:
     function = kernel.function
 
     def returned(results: Sequence[Any]) -> Any:
@@ -65,7 +74,7 @@ def _define(name: str, kernel: Kernel) -> None:
 
     parameters = ", ".join(f"{_schema_type(arg)} arg{arg.position}" for arg in function.args)
     schema = f"{name}({parameters}) -> ({', '.join('Tensor' for _ in function.returned)})"
-    _LIBRARY.define(schema, tags=[torch.Tag.pt2_compliant_tag])  # type: ignore[no-untyped-call]
+    _LIBRARY.define(schema, tags=tags)  # type: ignore[no-untyped-call]
     _LIBRARY.impl(name, lambda *args: returned(kernel.launch(args)), "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
     _LIBRARY.impl(name, with_autograd, "Autograd")  # type: ignore[no-untyped-call]
     torch.library.register_fake(

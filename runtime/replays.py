@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from tilewright.runtime import triton_api
-from tilewright.runtime.launch import GpuLauncher, Host, LoadedProgram, on_device
+from tilewright.runtime.launch import GpuLauncher, Host, LoadedProgram
 from tilewright.runtime.rehearsal import Rehearsal, Step
 
 _MOST_LAUNCHES = 256
@@ -29,7 +29,7 @@ def replay_of(
         return None
     if rehearsal.approximate or not rehearsal.results or not all(map(torch.is_tensor, rehearsal.results)):
         return None
-    return on_device(_Writer(rehearsal, names, device).function(), device)
+    return loaded.on_device(_Writer(rehearsal, names, device).function(), device)
 
 
 class _Text:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tilewright.compiler.diagnostics import Refusal
-from tilewright.compiler.schedule.target import Target
+from tilewright.compiler.schedule.target import TENSOR_MEMORY_COLUMNS, Target
 from tilewright.runtime import triton_api
 from tilewright.runtime.launch import LoadedProgram
 from tilewright.runtime.rehearsal import Rehearsal
@@ -29,10 +29,17 @@ class Launch:
     registers: int  # per thread
     spill_bytes: int  # per thread
     shared_bytes: int  # per program
+    tensor_memory_columns: int  # per program, from sm_100 up
     load_widths: tuple[int, ...]  # the sizes in bytes of the instructions that read global memory
     store_widths: tuple[int, ...]
     source: str = field(repr=False)
     ptx: str = field(repr=False)  # AMDGCN for an AMD target
+
+    def fits(self, target: Target) -> bool:
+        """Whether the driver would launch it."""
+        return (
+            self.shared_bytes <= target.shared_bytes and self.tensor_memory_columns <= TENSOR_MEMORY_COLUMNS
+        )
 
 
 @dataclass(frozen=True)
@@ -99,7 +106,9 @@ def _describe(launch: Launch, target: Target) -> Iterator[str]:
     def widths(sizes: Sequence[int]) -> str:
         return f"{'/'.join(map(str, reversed(sizes)))} B" if sizes else "none"
 
-    too_large = " (more than the target has)" if launch.shared_bytes > target.shared_bytes else ""
+    memory = format_bytes(launch.shared_bytes)
+    if launch.tensor_memory_columns:
+        memory += f", and {launch.tensor_memory_columns} columns of tensor memory"
     rows = {
         "fused": launch.ops,
         "schedule": [", ".join(f"{key}={value}" for key, value in launch.schedule.items())],
@@ -109,7 +118,7 @@ def _describe(launch: Launch, target: Target) -> Iterator[str]:
         "traffic": [format_bytes(launch.traffic_bytes)],
         "accesses": [f"loads {widths(launch.load_widths)}, stores {widths(launch.store_widths)}"],
         "registers": [f"{launch.registers} a thread, {format_bytes(launch.spill_bytes)} spilled"],
-        "shared": [format_bytes(launch.shared_bytes) + too_large],
+        "shared": [memory if launch.fits(target) else f"{memory} (more than the target has)"],
     }
     for label, lines in rows.items():
         for shown, line in zip(itertools.chain([label], itertools.repeat("")), lines, strict=False):

@@ -20,9 +20,10 @@ class Resources:
     shared_bytes: int  # per program
     load_widths: tuple[int, ...]  # the sizes in bytes of the instructions that read global memory
     store_widths: tuple[int, ...]
+    tensor_memory_columns: int = 0  # per program
 
 
-def of_ptx(ptx: str, usage: str, shared_bytes: int) -> Resources:
+def of_ptx(ptx: str, usage: str, shared_bytes: int, tensor_memory_columns: int) -> Resources:
     """`usage` is what `cuobjdump -res-usage` says of the binary."""
     registers, stack = re.findall(r"REG:(\d+) STACK:(\d+)", usage)[0]
     # libdevice's own tables (sin, cos) are read through ld.global.nc, which Triton never emits for a tensor.
@@ -32,9 +33,8 @@ def of_ptx(ptx: str, usage: str, shared_bytes: int) -> Resources:
     # They also keep an array on the stack, for huge angles only. That is no spill.
     arrays = sum(int(size) + -int(size) % _STACK_ALIGNMENT for size in _LOCAL_ARRAY.findall(ptx))
     spill_bytes = max(0, int(stack) - arrays)
-    return Resources(
-        int(registers), spill_bytes, shared_bytes, _widths(accesses, "ld"), _widths(accesses, "st")
-    )
+    widths = _widths(accesses, "ld"), _widths(accesses, "st")
+    return Resources(int(registers), spill_bytes, shared_bytes, *widths, tensor_memory_columns)
 
 
 def of_amdgcn(text: str, shared_bytes: int) -> Resources:

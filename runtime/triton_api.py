@@ -29,6 +29,7 @@ from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from tilewright.compiler.diagnostics import CompileError, Error
 from tilewright.runtime.resources import Resources, of_amdgcn, of_ptx
+from tilewright.runtime.threads import in_own_thread, lock_that_delays_forks, new_lock
 
 JitFunction = Any
 """What `@triton.jit` returns."""
@@ -36,9 +37,10 @@ CompiledKernel = Any
 KernelCall = tuple[JitFunction, Sequence[Any], Mapping[str, Any]]
 """A kernel, its arguments and its options."""
 
-LOCK = threading.RLock()
+LOCK = new_lock()
 """The interpreter patches `triton.language` for the whole process, so nothing may compile while it runs."""
 
+_TOOLS_LOCK = lock_that_delays_forks()  # a child would inherit LLVM's locks, and the pipes of subprocesses
 _MOST_THREADS = 8
 _ELF_HEADER = struct.Struct("<4s28xQQ6xHHHH")
 _A_CACHE = "a cache folder that it can write to and that has room: TRITON_CACHE_DIR names another"
@@ -88,14 +90,28 @@ def compile_all(calls: Sequence[KernelCall], target: Gpu) -> list[CompiledKernel
         raise Error(
             "Triton cannot compile for a GPU, because it was imported with TRITON_INTERPRET set", help=help
         )
-    with LOCK:
-        jobs = [_Job(*call, _gpu_target(target)) for call in calls]
+    # An interrupt within Triton can leave a function with a placeholder for its hash, and so a stale kernel.
+    wanted = list(calls)
+    try:
+        return in_own_thread(lambda: _compile_all(wanted, _gpu_target(target)))
+    finally:
+        wanted.clear()
+
+
+def _compile_all(wanted: Sequence[KernelCall], gpu: GPUTarget) -> list[CompiledKernel]:
+    """No further kernel is started once the caller has emptied `wanted`."""
+    with LOCK, _TOOLS_LOCK:
+        jobs = [_Job(*call, gpu) for call in wanted]
+
+        def if_wanted(job: _Job) -> CompiledKernel | None:
+            return job.unless_damaged() if wanted else None
+
         if len(jobs) > 1:
             with ThreadPoolExecutor(min(_MOST_THREADS, len(os.sched_getaffinity(0)))) as pool:
-                found = list(pool.map(_Job.unless_damaged, jobs))
+                found = list(pool.map(if_wanted, jobs))
         else:
-            found = [job.unless_damaged() for job in jobs]
-        return [job.afresh() if kernel is None else kernel for job, kernel in zip(jobs, found, strict=True)]
+            found = list(map(if_wanted, jobs))
+        return [kernel or job.afresh() for job, kernel in zip(jobs, found, strict=True) if wanted]
 
 
 class _Source(ASTSource):  # type: ignore[misc]
@@ -183,7 +199,11 @@ def _gpu_target(target: Gpu) -> GPUTarget:
 def _assembler_knows(arch: int) -> bool:
     """Asked first, because LLVM aborts the process on an unknown architecture."""
     command = [get_ptxas(arch).path, f"--gpu-name=sm_{arch}", "--version"]
-    return subprocess.run(command, capture_output=True, timeout=_TOOL_SECONDS).returncode == 0
+    with _TOOLS_LOCK:
+        finished = subprocess.run(command, capture_output=True, timeout=_TOOL_SECONDS)
+    if finished.returncode < 0:  # it was killed, as by Ctrl-C, which is no answer to remember
+        finished.check_returncode()
+    return finished.returncode == 0
 
 
 def assembly(compiled: CompiledKernel) -> str:
@@ -196,8 +216,9 @@ def resources(compiled: CompiledKernel) -> Resources:
         return of_amdgcn(assembly(compiled), compiled.metadata.shared)
     cubin = next(path for path in compiled.metadata_group.values() if path.endswith(".cubin"))
     command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin]
-    usage = subprocess.check_output(command, text=True, timeout=_TOOL_SECONDS)
-    return of_ptx(assembly(compiled), usage, compiled.metadata.shared)
+    with _TOOLS_LOCK:
+        usage = subprocess.check_output(command, text=True, timeout=_TOOL_SECONDS)
+    return of_ptx(assembly(compiled), usage, compiled.metadata.shared, compiled.metadata.tmem_size or 0)
 
 
 def active_driver() -> Any:
@@ -214,7 +235,7 @@ def direct_launcher(compiled: CompiledKernel) -> tuple[Callable[..., None], int,
     """Load a kernel on the current device, and return `run, function, metadata`.
 
     Launch with `run(x, y, z, stream, function, metadata, None, None, None, *args)`, pointers as integers.
-    Nothing checks that the arguments are like those it was compiled for. Keep `compiled` alive meanwhile.
+    Nothing checks that the arguments are like those it was compiled for.
     """
     try:
         run = compiled.run
@@ -229,6 +250,7 @@ def direct_launcher(compiled: CompiledKernel) -> tuple[Callable[..., None], int,
             raise
         raise _no_launcher(error) from error
     compiled.asm.clear()  # the text of each stage, which is most of a kernel's memory
+    compiled.module = None  # or Triton 3.8 unloads it with `compiled`, which a CUDA graph may outlive
     return run, compiled.function, compiled.packed_metadata
 
 

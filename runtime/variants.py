@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,6 +18,7 @@ from tilewright.runtime.compilation import Compilation
 from tilewright.runtime.launch import Constants, LoadedProgram
 from tilewright.runtime.report import early_launches
 from tilewright.runtime.stored_programs import StoredPrograms
+from tilewright.runtime.threads import new_lock
 
 _FITTED, _TUNED = "fitted", "tuned"
 
@@ -26,7 +26,7 @@ _FITTED, _TUNED = "fitted", "tuned"
 class _Excess(NamedTuple):
     """Ordered from better to worse."""
 
-    cannot_launch: bool  # some kernel needs more shared memory than there is
+    cannot_launch: bool  # some kernel needs more shared or tensor memory than there is
     spill_bytes: int  # of the worst kernel
 
 
@@ -59,7 +59,7 @@ class Variants:
         self._programs, self._constants = StoredPrograms(compilation), Constants()
         self._generated: dict[tuple[Assumptions, Target], Variant] = {}
         self._decisions: dict[tuple[str, Assumptions, Target], Target] = {}
-        self._lock = threading.RLock()
+        self._lock = new_lock()
         self._has_warned = False
 
     def get(self, assumptions: Assumptions, model: Target) -> Variant:
@@ -86,7 +86,7 @@ class Variants:
             return winner or self._fitted(request)
 
     def _fitted(self, request: Request) -> Target:
-        """The first model whose kernels neither spill nor exceed shared memory, or else the least bad."""
+        """The first model whose kernels can launch and do not spill, or else the least bad."""
         if recalled := self._recalled(_FITTED, request):
             return recalled
         best, tried = request.target, {self._source(request, request.target)}
@@ -128,7 +128,7 @@ class Variants:
     def _excess(self, request: Request, model: Target) -> _Excess:
         launches = early_launches(self.get(request.assumptions, model).loaded, request.args, request.target)
         return _Excess(
-            any(each.shared_bytes > request.target.shared_bytes for each in launches),
+            not all(each.fits(request.target) for each in launches),
             max((each.spill_bytes for each in launches), default=0),
         )
 

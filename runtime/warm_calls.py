@@ -17,16 +17,15 @@ _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _is_transformed = torch._C._are_functorch_transforms_active
 _is_jit_tracing = torch._C._is_tracing
+_fp32_precision = torch._C._get_fp32_precision_getter
 
 Guard = Callable[..., bool]
 """Takes whether autograd records, then a call's arguments."""
 
 
 def allows_tf32() -> bool:
-    try:
-        return torch._C._get_float32_matmul_precision() != "highest"
-    except RuntimeError:  # what torch answers once a precision has been set for one backend alone
-        return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+    """Whether torch's own matmuls may use TF32 on a GPU. Each of its switches ends in this one setting."""
+    return bool(_fp32_precision("cuda", "matmul") == "tf32")
 
 
 @dataclass(slots=True)

@@ -49,7 +49,7 @@ def split(source: Source) -> Iterator[Source]:
         line += part.count("\n")
 
 
-@collector_paused()
+@collector_paused
 def optimize(
     source: Source,
     names: Sequence[str],

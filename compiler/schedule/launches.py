@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping, Sequence
 
-from tilewright.compiler.analysis.bounds import simplify
+from tilewright.compiler.analysis.bounds import is_nonnegative, simplify
 from tilewright.compiler.analysis.contractions import contraction_of, reuses_inputs
 from tilewright.compiler.analysis.footprint import estimate, padded, power_of_two
 from tilewright.compiler.analysis.sizes import Shape, Sizes
-from tilewright.compiler.ir.affine import Expr, total
+from tilewright.compiler.ir.affine import Expr, product, total
 from tilewright.compiler.ir.core import Value
 from tilewright.compiler.ir.ops import For, Forall, Loop, Structured
 from tilewright.compiler.ir.types import F32, F64
@@ -62,6 +62,9 @@ def schedule_for(
     stages, warps = tiling.stages or target.stages, power_of_two(threads // target.warp_size)
     # The assembler spills a little so that more programs share a multiprocessor. A lone one gains nothing.
     all_registers = min(_MOST_REGISTERS, _REGISTER_FILE // (warps * target.warp_size))
+    persistent = target.sms if tiling.is_persistent else 0
+    if (most := target.most_programs(warps)) and not is_nonnegative(most - product(trips)):
+        persistent = persistent or most
     return Schedule(
         tiles=tuple(tiling.tiles.get(dim, 0) for dim in dims),
         step=tiling.step,
@@ -70,7 +73,7 @@ def schedule_for(
         grouped_rows=_GROUPED_HEADS if skew else _GROUPED_ROWS if is_grouped else 0,
         runs_backwards=skew > 0,
         prefetches=tiling.prefetches,
-        persistent_programs=target.sms if tiling.is_persistent else 0,
+        persistent_programs=persistent,
         num_warps=warps,
         num_stages=stages,
         registers=all_registers if programs == 1 and not dots else 0,

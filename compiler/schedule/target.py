@@ -8,11 +8,12 @@ from dataclasses import dataclass, replace
 from tilewright.compiler.diagnostics import CompileError
 
 MAX_THREADS = 1024  # of a program, on every target
+TENSOR_MEMORY_COLUMNS = 512  # of a program, on the targets that have any
 
 
 @dataclass(frozen=True)
 class Target:
-    """The defaults are an H100's."""
+    """The defaults are an H100's. Its `repr` is part of the names of ops that users have saved."""
 
     name: str = "sm_90"
     backend: str = "cuda"
@@ -33,6 +34,10 @@ class Target:
     @property
     def has_f8e4m3(self) -> bool:
         return not isinstance(self.arch, int) or self.arch >= 89
+
+    def most_programs(self, warps: int) -> int | None:
+        """The size of the largest grid, where that is under 2^31: HIP counts a grid's threads in 32 bits."""
+        return (2**32 - 1) // (warps * self.warp_size) if self.backend == "hip" else None
 
 
 _TARGETS = {

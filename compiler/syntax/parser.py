@@ -53,7 +53,7 @@ def _read_chunk(reader: Reader, chunk: Span) -> Block:
     return block
 
 
-@collector_paused()
+@collector_paused
 def _read(chunks: Sequence[Span], lenient: bool) -> Module:
     source = chunks[0].source
     reader, blocks = Reader(source, lenient), []

@@ -12,12 +12,17 @@ from torch._dynamo.backends.cudagraphs import find_input_mutations, get_stack_tr
 from torch._inductor import cudagraph_trees
 from torch._inductor.cudagraph_utils import get_placeholder_info, log_cudagraph_skip_and_bump_counter
 from torch._inductor.utils import count_tangents, get_first_incompatible_cudagraph_node, tensor_is_aligned
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from tilewright.runtime.backend.nodes import example, hint, is_tensor, op_name
+from tilewright.runtime.warm_calls import allows_tf32
 
 Boxed = Callable[[list[Any]], Any]
 """Takes its arguments in a list, which it empties."""
+
+aten = torch.ops.aten
+_CHECKS_ON_HOST = (aten._linalg_check_errors, aten._linalg_eigh, aten._linalg_svd, aten.linalg_eig)
+_CHECKS_STD_ON_HOST = (aten.normal.Tensor_Tensor, aten.normal.float_Tensor) * (torch.__version__ < "2.14")
 
 
 class Recorder:
@@ -45,19 +50,21 @@ class Recorder:
             mutated_input_idxs=tuple(find_input_mutations(module.graph)),
             compile_id=torch._guards.CompileContext.current_compile_id(),
         )
-        recorded: Boxed | None = None
+        recorded: dict[bool, Boxed] = {}  # a recording holds the kernels of one matmul precision
 
         def replay(arguments: list[Any]) -> Any:
-            nonlocal recorded
-            recorded = recorded or record(run, arguments, static)  # which must see real sizes, not symbols
-            return recorded(arguments)
+            if (tf32 := allows_tf32()) not in recorded:
+                recorded[tf32] = record(run, arguments, static)  # which must see real sizes, not symbols
+            return recorded[tf32](arguments)
 
         return replay
 
 
 def obstacle(module: GraphModule, device: torch.device, static: Collection[int]) -> str | None:
     """Why the graph cannot be recorded, if it cannot."""
-    if node := get_first_incompatible_cudagraph_node(module):
+    if node := get_first_incompatible_cudagraph_node(module) or next(
+        filter(_waits, module.graph.nodes), None
+    ):
         return f"{op_name(node)} waits for the GPU"
     for node in module.graph.nodes:
         if isinstance(node.target, torch._ops.HigherOrderOperator):
@@ -74,6 +81,14 @@ def obstacle(module: GraphModule, device: torch.device, static: Collection[int])
             if _overlaps(example(node)):
                 return f"{node.name} overlaps itself, and a recording would copy it"
     return None
+
+
+def _waits(node: Node) -> bool:
+    """What torch's own test misses: it is made for Inductor's graphs, and older ones may ignore the tag."""
+    if not isinstance(op := node.target, torch._ops.OpOverload):
+        return False
+    is_tagged = torch.Tag.cudagraph_unsafe in op.tags
+    return is_tagged or op in _CHECKS_STD_ON_HOST or op.overloadpacket in _CHECKS_ON_HOST
 
 
 def _overlaps(tensor: torch.Tensor) -> bool:

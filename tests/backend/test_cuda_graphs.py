@@ -1,12 +1,16 @@
 """`mode="reduce-overhead"` replays CUDA graphs where it can, and changes no result."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
+import tilewright as tw
+from tests.support.programs import ONES
+from tilewright.runtime.backend import cuda_graphs
 from tilewright.runtime.backend.cuda_graphs import obstacle
 
 GPU = torch.device("cuda", 0)
@@ -83,3 +87,24 @@ def test_what_cannot_be_recorded_is_named(function, static, reason):
         module = make_fx(function)(torch.empty(4, device=GPU))
     found = obstacle(module, GPU, static)
     assert found is None if reason is None else reason in found
+
+
+def test_an_op_that_reads_a_tensor_on_the_host_is_named_whatever_torch_finds(monkeypatch):
+    monkeypatch.setattr(cuda_graphs, "get_first_incompatible_cudagraph_node", lambda module: None)
+    monkeypatch.setattr(cuda_graphs, "_CHECKS_STD_ON_HOST", [torch.ops.aten.normal.Tensor_Tensor])
+    for op in (tw.compile(ONES).op, torch.ops.aten.normal.Tensor_Tensor, torch.ops.aten._linalg_eigh.default):
+        graph = torch.fx.Graph()
+        graph.output(graph.call_function(op))
+        assert "waits for the GPU" in obstacle(torch.fx.GraphModule({}, graph), GPU, [])
+
+
+def test_each_matmul_precision_has_its_own_recording(monkeypatch):
+    with FakeTensorMode():
+        module = make_fx(torch.sin)(torch.empty(4, device=GPU))
+    precisions = iter([False, True, False])
+    monkeypatch.setattr(cuda_graphs, "allows_tf32", lambda: next(precisions))
+    monkeypatch.setattr(cuda_graphs, "_static_inputs", lambda *_: [])
+    monkeypatch.setattr(cuda_graphs.cudagraph_trees, "cudagraphify_impl", lambda *_, **__: mock.Mock())
+    replay = cuda_graphs.Recorder().wrap(None, "inference", module, GPU)
+    first, second, third = (replay([]) for _ in range(3))
+    assert first is third is not second

@@ -1,7 +1,9 @@
 """Run by `test_launch.py` in a process of its own: calls take the GPU's path, into a stub driver."""
 
+import contextlib
 import copy
 import dataclasses
+import gc
 import json
 import os
 import sys
@@ -81,6 +83,23 @@ def tuning():
         return planned_and_loaded(tw.compile(SOFTMAX, tune=True), torch.empty(1024, 1024))
 
 
+def interrupted_tuning():
+    kernel, x = tw.compile(SOFTMAX, tune=True), torch.empty(512, 1024)
+    with mock.patch.object(timing, "gpu_seconds", side_effect=[2, KeyboardInterrupt, 2, 1, *[3] * 20]):
+        with contextlib.suppress(KeyboardInterrupt):
+            kernel(x)
+        return planned_and_loaded(kernel, x)
+
+
+def collected():
+    """How many modules are unloaded with their kernel."""
+    utils = triton.runtime.driver.active.utils
+    with mock.patch.object(utils, "unload_module", create=True) as unload:
+        tw.compile(ADD)(torch.ones(3, 4), torch.ones(3, 4))
+        gc.collect()
+    return unload.call_count
+
+
 def empty():
     return tw.compile(ADD)(torch.ones(0, 4), torch.ones(0, 4)).shape
 
@@ -130,6 +149,8 @@ SCENARIOS = (
     alignment,
     fallback,
     tuning,
+    interrupted_tuning,
+    collected,
     empty,
     contradictory,
     too_much_shared_memory,

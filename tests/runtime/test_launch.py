@@ -57,6 +57,14 @@ def test_tuning_loads_several_kernels_and_explain_describes_the_fastest(seen):
     assert seen["tuning"]["result"] == {"adjusted": True, "loaded": 1}
 
 
+def test_tuning_that_was_interrupted_starts_again(seen):
+    assert seen["interrupted_tuning"]["result"] == {"adjusted": True, "loaded": 1}
+
+
+def test_a_collected_kernel_stays_loaded_for_the_graphs_that_captured_it(seen):
+    assert (seen["collected"]["compiled"], seen["collected"]["result"]) == (1, 0)
+
+
 def test_an_empty_grid_is_skipped(seen):
     assert seen["empty"] == {"result": [0, 4], "compiled": 0, "launches": []}
 

@@ -49,7 +49,7 @@ def gpu(monkeypatch):
     def early_launches(loaded, args, target):
         gpu.probed.append(position(loaded))
         shared, spill = gpu.uses[position(loaded)]
-        return [SimpleNamespace(shared_bytes=shared, spill_bytes=spill)]
+        return [SimpleNamespace(fits=lambda target: shared <= target.shared_bytes, spill_bytes=spill)]
 
     def recording_host(loaded, device):
         def host(*args, device):
