@@ -87,9 +87,10 @@ def test_outside_any_forall(row, steps, target):
 
 
 @pytest.mark.parametrize("target", [None, "tiny"])
-def test_in_kernels(target):
-    assert run(IN_FORALL, _ROWS, target=target).equal(_ROWS / torch.tensor([[16], [1], [2]]))
-    assert run(IN_BODY, *_PAIRS, target=target).equal(torch.gcd(*_PAIRS))
+def test_in_kernels(target, device):
+    halved = run(IN_FORALL, _ROWS, target=target, device=device)
+    assert halved.equal(_ROWS / torch.tensor([[16], [1], [2]]))
+    assert run(IN_BODY, *_PAIRS, target=target, device=device).equal(torch.gcd(*_PAIRS))
 
 
 def test_a_loop_of_small_steps_is_one_launch_whatever_it_carries():

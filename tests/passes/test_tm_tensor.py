@@ -65,13 +65,13 @@ def _operands(dtype=torch.float32):
         (torch.float32, torch.float32, False, None),
     ],
 )
-def test_attention(mask, dtype, dynamic, target):
+def test_attention(mask, dtype, dynamic, target, device):
     *inputs, init = _operands(dtype)
     if mask:
         allowed = torch.rand(2, 5, 19) > 0.5
         allowed[1, 2], allowed[0, 3, :17] = False, False
         inputs.append(allowed if mask is torch.bool else torch.randn(2, 5, 19).where(allowed, -math.inf))
-    result = run(_attention(*inputs, init, dynamic=dynamic), *inputs, init, target=target)
+    result = run(_attention(*inputs, init, dynamic=dynamic), *inputs, init, target=target, device=device)
     tolerance = 1e-5 if dtype is torch.float32 else 4e-3
     torch.testing.assert_close(result, scaled_dot_product_attention(*inputs), atol=tolerance, rtol=tolerance)
 
@@ -112,11 +112,11 @@ def test_attention_refuses_an_unknown_option_and_sizes_that_differ():
         ((2, 0), 1, "ole", True),
     ],
 )
-def test_sort_is_stable_and_takes_nan_to_be_largest(shape, dim, predicate, dynamic):
+def test_sort_is_stable_and_takes_nan_to_be_largest(shape, dim, predicate, dynamic, device):
     x = torch.tensor([-math.inf, -1, 0, 2, 3, math.inf, math.nan])[torch.randint(7, shape)]
     positions = torch.ones(shape, dtype=torch.int64).cumsum(dim) - 1
     expected = x.sort(dim=dim, stable=True, descending=predicate == "oge")
-    result = run(str(tw.parse(_sort(x, dim, predicate, dynamic))), x, positions)
+    result = run(str(tw.parse(_sort(x, dim, predicate, dynamic))), x, positions, device=device)
     torch.testing.assert_close(result, tuple(expected), atol=0, rtol=0, equal_nan=True)
 
 
@@ -140,10 +140,10 @@ def test_a_scatter_with_its_properties_in_angle_brackets():
     assert run(text, torch.tensor([1.0, 2.0]), at, torch.ones(3)).tolist() == [1, 1, 4]
 
 
-def test_topk_competes_with_its_inits():
+def test_topk_competes_with_its_inits(device):
     x = torch.randint(5, (3, 11)).float()
     best, at = torch.tensor([9, -math.inf, -math.inf, -math.inf]), torch.full((3, 4), 99, dtype=torch.int32)
-    values, indices = run(str(tw.parse(TOPK)), x, best.repeat(3, 1), at)
+    values, indices = run(str(tw.parse(TOPK)), x, best.repeat(3, 1), at, device=device)
     expected = x.sort(dim=1, stable=True, descending=True)
     assert values.tolist() == [[9, *row[:3]] for row in expected.values.tolist()]
     assert indices.tolist() == [[99, *row[:3]] for row in expected.indices.tolist()]
