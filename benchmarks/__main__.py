@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib.util
-import json
 import os
 import re
 import sys
@@ -19,19 +18,18 @@ import triton
 import typer
 
 import tilewright as tw
-from benchmarks import rows, tables
+from benchmarks import dry_run, publish, record, rows, speedups, tables
 from benchmarks.jobs import each_row
-from benchmarks.rows import Row
-from benchmarks.workloads import SOFTMAX_SWEEP, STEPS, WORKLOADS
+from benchmarks.record import BadRecord, Record, Row, Run
+from benchmarks.workloads import SOFTMAX_SWEEP, STEPS, WORKLOADS, in_order
 from benchmarks.workloads.workload import Workload
 from tilewright.runtime import timing
 from tilewright.runtime.arguments import default_device
 from tilewright.runtime.compilation import DEFAULT_TARGET, known_target
-from tilewright.runtime.launch import gpu_name, is_gpu
+from tilewright.runtime.launch import gpu_name, is_gpu, target_of
 
-DOCS = Path(__file__).parents[1] / "docs" / "benchmarks.md"
 _CACHES = ("TILEWRIGHT_CACHE_DIR", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
-_SAME_IN_EVERY_SHARD = ("measured", "sweep", "backend", "tuned", "gpu", "target", "torch", "triton")
+_SAME_IN_EVERY_SHARD = ("measured", "dry_run", "sweep", "backend", "tuned", "gpu", "torch", "triton")
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
@@ -51,39 +49,53 @@ def main(
     output: Annotated[Path | None, typer.Option("--json", help="Write the results here too.")] = None,
     plot: Annotated[Path | None, typer.Option(help="Draw measured results in this .png or .svg.")] = None,
     merge: Annotated[list[Path] | None, typer.Option(exists=True, help="Run nothing: read a shard.")] = None,
-    docs: Annotated[bool, typer.Option("--update-docs", help="Replace this table in the docs.")] = False,
+    docs: Annotated[bool, typer.Option("--update-docs", help="Add to the record and the docs.")] = False,
+    dry: Annotated[bool, typer.Option("--dry-run", help="Go through a run, small, on the CPU.")] = False,
 ) -> None:
     """Time each workload on the GPU. With no GPU, report what would be launched."""
-    if plot and not importlib.util.find_spec("matplotlib"):
-        raise typer.BadParameter("--plot needs matplotlib: install this package's `plot` extra")
+    if (plot or docs) and not importlib.util.find_spec("matplotlib"):
+        raise typer.BadParameter("a plot needs matplotlib: install this package's `plot` extra")
+    if dry and (docs or target or jobs > 1):
+        raise typer.BadParameter("--dry-run goes with none of --update-docs, --target and --jobs")
     if merge:
-        results = _merged([json.loads(path.read_text(encoding="utf-8")) for path in merge])
+        results = _merged(merge)
     else:
         offered = SOFTMAX_SWEEP if sweep else (*WORKLOADS, *STEPS) if backend else WORKLOADS
-        chosen = _chosen(offered, patterns or ["*"], shard)
-        measuring = target is None and is_gpu(default_device())
-        with _measuring(tune) if measuring else _compiling(target, inductor) as (results, figures):
-            results |= {"sweep": sweep, "backend": backend}
-            results |= {"torch": torch.__version__, "triton": triton.__version__}
-            found: dict[str, Row] = {}
+        chosen = [w.shrunk() if dry else w for w in _chosen(offered, patterns or ["*"], shard)]
+        measuring = dry or (target is None and is_gpu(default_device()))
+        with _measuring(tune, dry) if measuring else _compiling(target, inductor) as (results, figures):
+            results |= {"sweep": sweep, "backend": backend, "jobs": jobs, **record.software()}
+            results |= {"torch": torch.__version__, "triton": triton.__version__, "workloads": []}
+            _save(results, output)
             for row in each_row(partial(figures, backend=backend), chosen, jobs, measuring):
-                found[row["workload"]] = row
-                print(f"[{len(found)}/{len(chosen)}] {row['workload']}", file=sys.stderr)
-                results["workloads"] = [found[w.name] for w in chosen if w.name in found]
+                results["workloads"] = in_order([*results["workloads"], row])
+                print(f"[{len(results['workloads'])}/{len(chosen)}] {row['workload']}", file=sys.stderr)
                 _save(results, output)  # so that a run that is cut short leaves what it has
     _save(results, output)
-    print(tables.markdown(results), end="")
+    print(tables.markdown([results]), end="")
+    if results["measured"]:
+        print("", *speedups.headline(results["workloads"]), sep="\n")
     if docs:
-        _update_docs(results)
+        with _as_bad_parameter():
+            publish.publish([Record([results])])
     if plot and results["measured"]:
-        importlib.import_module("benchmarks.plot").plot(results, plot)
+        importlib.import_module("benchmarks.plot").plot([results], plot)
     elif plot:
         print("nothing was measured, so there is no plot", file=sys.stderr)
-    if any(map(rows.has_failed, results["workloads"])):
+    if any(map(record.has_failed, results["workloads"])):
         raise typer.Exit(1)
 
 
+@contextlib.contextmanager
+def _as_bad_parameter() -> Iterator[None]:
+    try:
+        yield
+    except (BadRecord, tw.Error) as error:
+        raise typer.BadParameter(str(error)) from None
+
+
 def _chosen(workloads: Sequence[Workload], patterns: Sequence[str], shard: str) -> Sequence[Workload]:
+    """In the order of the patterns that they match, so that what matters most can be run first."""
     for pattern in patterns:
         if not any(fnmatch(workload.name, pattern) for workload in workloads):
             raise typer.BadParameter(f"{pattern} matches none of {', '.join(w.name for w in workloads)}")
@@ -91,54 +103,50 @@ def _chosen(workloads: Sequence[Workload], patterns: Sequence[str], shard: str) 
     match = re.fullmatch(r"(\d+)/(\d+)", shard)
     if not match or not 1 <= int(match[1]) <= min(int(match[2]), len(matching)):
         raise typer.BadParameter(f"--shard takes K/N, with K from 1 to N and at most {len(matching)}")
-    return matching[int(match[1]) - 1 :: int(match[2])]
+    part = matching[int(match[1]) - 1 :: int(match[2])]
+    return list(dict.fromkeys(w for pattern in patterns for w in part if fnmatch(w.name, pattern)))
 
 
 @contextlib.contextmanager
-def _compiling(target: str | None, inductor: bool) -> Iterator[tuple[Row, Callable[..., Row]]]:
-    try:
+def _compiling(target: str | None, inductor: bool) -> Iterator[tuple[Run, Callable[..., Row]]]:
+    with _as_bad_parameter():
         name = known_target(target or DEFAULT_TARGET).name
-    except tw.Error as error:
-        raise typer.BadParameter(str(error)) from None
     comparable = inductor and name == DEFAULT_TARGET  # Inductor is told that it has an H100
     yield {"measured": False, "target": name}, partial(rows.modelled, target=name, with_inductor=comparable)
 
 
 @contextlib.contextmanager
-def _measuring(tune: bool) -> Iterator[tuple[Row, Callable[..., Row]]]:
+def _measuring(tune: bool, dry: bool) -> Iterator[tuple[Run, Callable[..., Row]]]:
     """With empty caches, so that each first call compiles."""
     with (
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
         mock.patch.dict(os.environ, {name: os.path.join(folder, name) for name in _CACHES}),
+        dry_run.on_the_cpu() if dry else contextlib.nullcontext(),
     ):
-        device, rates = default_device(), rows.Rates(timing.copy_bandwidth(), timing.matmul_rate())
-        setting = {"measured": True, "gpu": gpu_name(device), "tuned": tune, **vars(rates)}
+        device = torch.device("cpu") if dry else default_device()
+        rates = rows.Rates(timing.copy_bandwidth(), timing.matmul_rate())
+        setting = {"measured": True, "dry_run": dry, "tuned": tune, **vars(rates)}
+        setting |= {"gpu": gpu_name(device), "target": target_of(device).name}
         yield setting, partial(rows.measured, device=device, rates=rates, tune=tune)
 
 
-def _merged(shards: Sequence[Row]) -> Row:
-    for key in _SAME_IN_EVERY_SHARD:
-        if len({shard.get(key) for shard in shards}) > 1:
+def _merged(paths: Sequence[Path]) -> Run:
+    with _as_bad_parameter():
+        shards = [run for path in paths for run in Record.read(path).runs]
+    if not shards:
+        raise typer.BadParameter("the files hold no workload")
+    for key in _SAME_IN_EVERY_SHARD if shards[0]["measured"] else (*_SAME_IN_EVERY_SHARD, "target"):
+        if len({shard.get(key) or None for shard in shards}) > 1:
             raise typer.BadParameter(f"the files differ in {key!r}")
     found = {row["workload"]: row for shard in shards for row in shard["workloads"]}
-    ordered = [found[w.name] for w in (*WORKLOADS, *STEPS, *SOFTMAX_SWEEP) if w.name in found]
-    return {**shards[0], "workloads": ordered}
+    codes = {shard.get("code") for shard in shards}
+    mixed = {"code": None} if len(codes) > 1 else {}  # then only each row's digests say what was timed
+    return {**shards[0], **mixed, "workloads": in_order(found.values())}
 
 
-def _save(results: Row, output: Path | None) -> None:
+def _save(results: Run, output: Path | None) -> None:
     if output:
-        output.write_text(json.dumps(results, indent=2), encoding="utf-8")
-
-
-def _update_docs(results: Row) -> None:
-    """Replace the table of this kind of run, which two comments enclose, or else add one at the end."""
-    kind = ("tuned" if results["tuned"] else "measured") if results["measured"] else results["target"]
-    name = " ".join([kind, *(flag for flag in ("sweep", "backend") if results.get(flag))])
-    start, end = f"<!-- {name} -->\n", f"<!-- end of {name} -->\n"
-    before, found, rest = DOCS.read_text(encoding="utf-8").partition(start)
-    heading = "" if found else f"\n## Results: {name}\n\n"
-    table = f"{start}{tables.markdown(results)}{end}"
-    DOCS.write_text(f"{before}{heading}{table}{rest.partition(end)[2]}", encoding="utf-8")
+        record.write_json(output, results)
 
 
 if __name__ == "__main__":

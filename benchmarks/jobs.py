@@ -8,7 +8,9 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from typing import Any
 
-from benchmarks.rows import Row
+import torch
+
+from benchmarks.record import Row
 from benchmarks.turns import TURNS
 from benchmarks.workloads import BY_NAME
 from benchmarks.workloads.workload import Workload
@@ -19,7 +21,10 @@ def each_row(
 ) -> Iterator[Row]:
     if jobs == 1:
         _start(figures, measuring)
-        yield from map(figures, workloads)
+        for workload in workloads:
+            yield figures(workload)
+            if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+                torch.cuda.synchronize()  # an error that spoils the context must not fail every later row
         return
     context = multiprocessing.get_context("spawn")
     setting = figures, measuring, context.Lock(), max(1, (os.cpu_count() or 1) // jobs)

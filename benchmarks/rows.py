@@ -5,21 +5,21 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TypeVar
 
 import torch
 
 import tilewright as tw
-from benchmarks import inductor
+from benchmarks import digests, inductor
+from benchmarks.record import BACKEND, COMPILE, OURS, Row
+from benchmarks.speedups import BASELINES
 from benchmarks.turns import TURNS
 from benchmarks.workloads.workload import Expectation, Function, Problem, Workload
 from tilewright.runtime import timing
 from tilewright.runtime.kernel import Kernel
+from tilewright.runtime.launch import target_of
 
-Row = dict[str, Any]
-
-OURS, BACKEND, COMPILE = "tilewright", "backend", "torch.compile"
-BASELINES = ("eager", "ATen", COMPILE)  # ATen is eager's own kernel, where autograd would call one
+_Figures = TypeVar("_Figures")
 _REASON_LENGTH = 160
 
 
@@ -34,31 +34,26 @@ class Rates:
 def modelled(workload: Workload, target: str | None, with_inductor: bool, backend: bool = False) -> Row:
     problem, args, row = workload.problem, workload.arguments("meta"), _named(workload)
     if problem.linalg:
-        row |= _attempt(lambda: _planned(tw.compile(workload.text, target=target), args))
+        row |= attempt(lambda: _planned(tw.compile(workload.text, target=target), args))
     if backend:
-        row[BACKEND] = _attempt(lambda: _planned_by_backend(problem, args, target))
+        row[BACKEND] = attempt(lambda: _planned_by_backend(problem, args, target))
     if with_inductor:
         plan = inductor.plan if problem.linalg else inductor.plan_from_meta
-        row["inductor"] = _attempt(lambda: vars(plan(problem.step(), args)))
+        row["inductor"] = attempt(lambda: vars(plan(problem.step(), args)))
     return row
 
 
 def measured(
     workload: Workload, device: torch.device, rates: Rates, tune: bool, backend: bool = False
 ) -> Row:
-    return _named(workload) | _attempt(lambda: _measured(workload, device, rates, tune, backend))
-
-
-def has_failed(row: Row) -> bool:
-    """A peer's failure does not count."""
-    return any("error" in figures for figures in (row, row.get("times", row).get(BACKEND, {})))
+    return _named(workload) | attempt(lambda: _measured(workload, device, rates, tune, backend))
 
 
 def _named(workload: Workload) -> Row:
     return {"workload": workload.name, "sizes": list(workload.sizes)}
 
 
-def _attempt(figures: Callable[[], Row]) -> Row:
+def attempt(figures: Callable[[], _Figures]) -> _Figures | Row:
     try:
         return figures()
     except Exception as error:  # whatever a peer raises, running out of memory included
@@ -85,16 +80,11 @@ def _planned(kernel: Kernel, args: list[torch.Tensor]) -> Row:
     }
 
 
-def _through_backend(problem: Problem, **options: Any) -> Function:
-    compiled = torch.compile(problem.pytorch, backend="tilewright", dynamic=False, options=options)
-    return problem.step(compiled)
-
-
 def _planned_by_backend(problem: Problem, args: list[torch.Tensor], target: str | None) -> Row:
     """An op that is left to torch counts as one launch, which moves each of its tensors once."""
     torch.compiler.reset()
     with tw.record_graphs() as graphs:
-        _through_backend(problem, target=target)(*args)
+        problem.through_backend(target=target)(*args)
     ours = [each for graph in graphs for region in graph.regions for each in region.explain().launches]
     kept = [op for graph in graphs for op in graph.kept]
     return {
@@ -111,7 +101,7 @@ def _measured(workload: Workload, device: torch.device, rates: Rates, tune: bool
     mode = "max-autotune-no-cudagraphs" if tune else None
     builders: dict[str, Callable[[], Function]] = {
         **({OURS: lambda: tw.compile(workload.text, tune=tune)} if problem.linalg else {}),
-        **({BACKEND: lambda: _through_backend(problem, tune=tune)} if backend else {}),
+        **({BACKEND: lambda: problem.through_backend(tune=tune)} if backend else {}),
         "eager": problem.step,
         COMPILE: lambda: problem.step(torch.compile(problem.pytorch, dynamic=False, mode=mode)),
         **{name: partial(peer, device) for name, peer in problem.peers.items()},
@@ -120,15 +110,16 @@ def _measured(workload: Workload, device: torch.device, rates: Rates, tune: bool
     with TURNS.held():
         expectation = Expectation(problem, arguments())
         times = {
-            name: _attempt(partial(_timed, build, arguments, expectation, compiles=name != "eager"))
+            name: attempt(partial(_timed, build, arguments, expectation, compiles=name != "eager"))
             for name, build in builders.items()
         }
         del expectation  # so that the next turn has its memory
     ours = times[OURS if problem.linalg else BACKEND]
+    find = partial(digests.kernels_of, workload, target=target_of(device).name)
+    kernels = {name: attempt(partial(find, name)) for name in (OURS, BACKEND) if name in times}
+    row: Row = {"times": times, "kernels": kernels}
     if "error" in ours:
-        return {**ours, "times": times}
-
-    row: Row = {"times": times}
+        return ours | row
     if walls := [times[name]["wall"] for name in BASELINES if "wall" in times.get(name, {})]:
         row["speedup"] = min(walls) / ours["wall"]
     if not problem.linalg:

@@ -2,30 +2,41 @@
 
 from __future__ import annotations
 
-import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from benchmarks.rows import BACKEND, COMPILE, OURS, Row
+from benchmarks.record import BACKEND, COMPILE, OURS, Row, Run
+from benchmarks.speedups import (
+    BASELINES,
+    CONTENDERS,
+    MARK,
+    PEERS,
+    fastest,
+    is_changed,
+    route,
+    seconds,
+    speedup,
+)
+from benchmarks.workloads import in_order
 from tilewright.runtime.report import format_bytes
 
 Columns = Mapping[str, Callable[[Row], object]]
 """A cell whose figure is missing raises KeyError, and is left blank."""
 
-PEERS = (OURS, BACKEND, "eager", "ATen", COMPILE, "Liger", "SDPA", "Flex")
 
+def _microseconds(contender: str, clock: str) -> Callable[[Row], str]:
+    def cell(row: Row) -> str:
+        is_marked = contender in row.get("changed", ()) and not is_changed(row)  # or else the whole row is
+        return f"{seconds(row, contender, clock) * 1e6:,.1f}" + f" {MARK}" * is_marked
 
-def best_times(row: Row, peer: str) -> Row:
-    """A peer's times, on the fastest of its backends."""
-    backends = [times for name, times in row["times"].items() if name.split()[0] == peer and "gpu" in times]
-    return min(backends, key=lambda times: times["gpu"], default={})
-
-
-def _microseconds(peer: str, key: str) -> Callable[[Row], str]:
-    return lambda row: f"{best_times(row, peer)[key] * 1e6:,.1f}"
+    return cell
 
 
 def _share(floor: str) -> Callable[[Row], str]:
-    return lambda row: f"{row[floor] / best_times(row, OURS)['gpu']:.0%}"
+    return lambda row: f"{row[floor] / seconds(row, OURS, 'gpu'):.0%}"
+
+
+def _first_call(contender: str) -> Callable[[Row], str]:
+    return lambda row: f"{seconds(row, contender, 'first_call'):.2f}"
 
 
 def _widths(key: str) -> Callable[[Row], str]:
@@ -56,52 +67,76 @@ _THROUGH_BACKEND: Columns = {
     "Over Inductor's": lambda row: f"{row[BACKEND]['traffic_bytes'] / row['inductor']['traffic_bytes']:.2f}x",
     "Spill B": lambda row: row[BACKEND]["spill_bytes"],
 }
+_WALL_TIMES: Columns = {
+    **{contender: _microseconds(contender, "wall") for contender in CONTENDERS},
+    "Best peer": lambda row: fastest(row, PEERS)[0],
+    "Over it": lambda row: f"{speedup(row):.2f}x",
+    "Over PyTorch": lambda row: f"{speedup(row, BASELINES):.2f}x",
+    "First call, s": _first_call(OURS),
+    "The backend's, s": _first_call(BACKEND),
+    f"{COMPILE}'s, s": _first_call(COMPILE),
+}
 _GPU_TIMES: Columns = {
     "Sizes": _MODELLED["Sizes"],
-    **{peer: _microseconds(peer, "gpu") for peer in PEERS},
-    "Backend over MLIR": lambda row: f"{best_times(row, BACKEND)['gpu'] / best_times(row, OURS)['gpu']:.2f}x",
+    **{contender: _microseconds(contender, "gpu") for contender in CONTENDERS},
+    "Backend over MLIR": lambda row: f"{seconds(row, BACKEND, 'gpu') / seconds(row, OURS, 'gpu'):.2f}x",
     "Floor": lambda row: f"{row['floor'] * 1e6:,.1f}",
     "Share of floor": _share("floor"),
     "Of two-read floor": _share("two_read_floor"),
 }
-_WALL_TIMES: Columns = {
-    **{peer: _microseconds(peer, "wall") for peer in PEERS},
-    "Speedup": lambda row: f"{row['speedup']:.2f}x",
-    "First call, s": lambda row: f"{best_times(row, OURS)['first_call']:.2f}",
-    "The backend's, s": lambda row: f"{best_times(row, BACKEND)['first_call']:.2f}",
-    f"{COMPILE}'s, s": lambda row: f"{best_times(row, COMPILE)['first_call']:.2f}",
+_CHECKS: Columns = {
+    "Outcome": lambda check: check["status"],
+    "Its last words": lambda check: check["summary"].replace("|", "/"),
+    "Seconds": lambda check: f"{check['seconds']:.0f}",
+    "Card": lambda check: check["gpu"],
+    "Date": lambda check: check["date"],
 }
 
 
-def markdown(results: Row) -> str:
-    rows = results["workloads"]
-    versions = f"torch {results['torch']} and Triton {results['triton']}"
-    if results["measured"]:
-        parts = list(_measured(results, versions))
+def markdown(runs: Sequence[Run]) -> str:
+    """The tables of runs of one kind."""
+    first, rows = runs[0], in_order(row for run in runs for row in run["workloads"])
+    if first["measured"]:
+        parts = [
+            *_settings(runs),
+            *[f"{MARK} The kernels have changed since they were timed."]
+            * any(r.get("changed") for r in rows),
+            *("Wall time of a call, in microseconds:", _table(_WALL_TIMES, rows)),
+            *("GPU time with a cold L2, in microseconds:", _table(_GPU_TIMES, rows)),
+        ]
     else:
-        heading = f"NOT MEASURED: compiled for {results['target']} with {versions}, and not run."
-        parts = [heading, _table(_THROUGH_BACKEND if results.get("backend") else _MODELLED, rows)]
+        heading = f"NOT MEASURED: compiled for {first['target']} with {_versions(first)}, and not run."
+        parts = [heading, _table(_THROUGH_BACKEND if first.get("backend") else _MODELLED, rows)]
     if reasons := [f"- {who} on {', '.join(names)}: {why}" for (who, why), names in _blanks(rows).items()]:
         parts += ["Blanks:", "\n".join(reasons)]
     return "\n\n".join(parts) + "\n"
 
 
-def _measured(results: Row, versions: str) -> Iterator[str]:
-    rows, mode = (
-        results["workloads"],
-        "tuned, against max-autotune" if results["tuned"] else "in default mode",
-    )
-    yield (
-        f"Measured on {results['gpu']} with {versions}, {mode}. "
-        f"A copy moves {results['copy_bytes_per_second'] / 1e12:.2f} TB/s, "
-        f"and a bf16 matmul does {results['matmul_flops_per_second'] / 1e12:.0f} TFLOP/s."
-    )
-    yield from ("GPU time with a cold L2, in microseconds:", _table(_GPU_TIMES, rows))
-    yield from ("Wall time of a call, in microseconds:", _table(_WALL_TIMES, rows))
-    if speedups := [row["speedup"] for row in rows if "speedup" in row]:
+def checks(outcomes: Mapping[str, Row]) -> str:
+    if not outcomes:
+        return "The record holds no outcome of these steps: they have not run on a GPU in this form.\n"
+    return _table(_CHECKS, [{"workload": name, **each} for name, each in outcomes.items()], "Step") + "\n"
+
+
+def _versions(run: Run) -> str:
+    return f"torch {run['torch']} and Triton {run['triton']}"
+
+
+def _settings(runs: Sequence[Run]) -> Iterator[str]:
+    """A paragraph for each machine, which names its workloads if there are several."""
+    machines: dict[str, list[Run]] = {}
+    for run in runs:
+        date = f" on {run['date']}" if "date" in run else ""
+        machines.setdefault(f"{run['gpu']}{date} with {_versions(run)}", []).append(run)
+    for machine, (*others, last) in machines.items():
+        names = ", ".join(f"`{row['workload']}`" for run in (*others, last) for row in run["workloads"])
         yield (
-            f"Speedup over the faster of eager and {COMPILE}, on {len(speedups)} of {len(rows)} workloads: "
-            f"geometric mean {statistics.geometric_mean(speedups):.2f}x, worst {min(speedups):.2f}x."
+            f"{'NOT MEASURED: a dry run' if last.get('dry_run') else 'Measured'} on {machine}, "
+            f"{'tuned, against max-autotune' if last['tuned'] else 'in default mode'}"
+            f"{', with other processes compiling meanwhile' * (last.get('jobs', 1) > 1)}"
+            f"{f': {names}' * (len(machines) > 1)}. "
+            f"A copy moves {last['copy_bytes_per_second'] / 1e12:.2f} TB/s, "
+            f"and a bf16 matmul does {last['matmul_flops_per_second'] / 1e12:.0f} TFLOP/s."
         )
 
 
@@ -110,13 +145,13 @@ def _blanks(rows: Sequence[Row]) -> dict[tuple[str, str], list[str]]:
     failed: dict[tuple[str, str], list[str]] = {}
     for row in rows:
         planned = {BACKEND: row.get(BACKEND, {}), "Inductor": row.get("inductor", {})}
-        for who, figures in {**planned, **row.get("times", {}), OURS: row}.items():
+        for who, figures in {**planned, route(row): row, **row.get("times", {})}.items():
             if "error" in figures:
                 failed.setdefault((who, figures["error"]), []).append(f"`{row['workload']}`")
     return failed
 
 
-def _table(columns: Columns, rows: Sequence[Row]) -> str:
+def _table(columns: Columns, rows: Sequence[Row], title: str = "Workload") -> str:
     """Columns with no figure at all are left out."""
 
     def cell(column: Callable[[Row], object], row: Row) -> str:
@@ -126,7 +161,7 @@ def _table(columns: Columns, rows: Sequence[Row]) -> str:
             return ""
 
     filled = [[header, *(cell(column, row) for row in rows)] for header, column in columns.items()]
-    names = ["Workload", *(f"`{row['workload']}`" for row in rows)]
+    names = [title, *(f"`{row['workload']}`" + f" {MARK}" * is_changed(row) for row in rows)]
     padded = [_padded(names, str.ljust, "-"), *(_padded(c, str.rjust, ":") for c in filled if any(c[1:]))]
     return "\n".join(f"| {' | '.join(line)} |" for line in zip(*padded, strict=True))
 

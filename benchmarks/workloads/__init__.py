@@ -1,5 +1,8 @@
 """The workloads: each an idiomatic PyTorch function, its linalg text, and sizes typical of real models."""
 
+from collections.abc import Iterable
+
+from benchmarks.record import Row
 from benchmarks.workloads import contractions, losses, norms, softmaxes, steps
 from benchmarks.workloads.workload import Workload
 
@@ -52,3 +55,10 @@ SOFTMAX_SWEEP = tuple(
     for length in (1 << power for power in range(4, 21))
 )
 """The same amount of data in rows of every length."""
+EVERY_WORKLOAD = BY_NAME | {workload.name: workload for workload in SOFTMAX_SWEEP}
+
+
+def in_order(rows: Iterable[Row]) -> list[Row]:
+    """Rows in the order of the suite. Those of workloads that it no longer has come last."""
+    positions = {name: position for position, name in enumerate(EVERY_WORKLOAD)}
+    return sorted(rows, key=lambda row: positions.get(row["workload"], len(positions)))

@@ -63,6 +63,10 @@ class Problem:
 
         return with_gradients if self.trains else forward
 
+    def through_backend(self, **options: Any) -> Function:
+        """The step, under our backend of `torch.compile`."""
+        return self.step(torch.compile(self.pytorch, backend="tilewright", dynamic=False, options=options))
+
 
 @dataclass(frozen=True)
 class Workload:

@@ -13,7 +13,8 @@ from typer.testing import CliRunner
 
 import tilewright as tw
 from benchmarks import __main__ as suite
-from benchmarks import compile_time, inductor, rows
+from benchmarks import compile_time, digests, inductor, publish, rows
+from benchmarks.record import COMMITTED, Record
 from benchmarks.workloads import BY_NAME, SOFTMAX_SWEEP, STEPS, WORKLOADS
 from benchmarks.workloads.workload import Expectation
 from tests.support.programs import ROOT
@@ -49,6 +50,7 @@ def timed(monkeypatch):
     monkeypatch.setattr(timing, "copy_bandwidth", lambda: RATES.copy_bytes_per_second)
     monkeypatch.setattr(timing, "matmul_rate", lambda: RATES.matmul_flops_per_second)
     monkeypatch.setattr(torch, "compile", Compiled)
+    monkeypatch.setattr(digests, "kernels_of", lambda *args, **options: [])
     monkeypatch.setattr(suite, "default_device", lambda: CPU)
     monkeypatch.setattr(suite, "is_gpu", lambda device: True)
     monkeypatch.setattr(suite, "WORKLOADS", [workload.shrunk() for workload in WORKLOADS])
@@ -120,7 +122,7 @@ def test_a_measured_run_compares_with_the_faster_baseline_and_the_floor(timed, r
     assert groupnorm["two_read_floor"] == pytest.approx(1.5 * groupnorm["floor"], rel=0.05)
     assert linear["floor"] == pytest.approx(BY_NAME["linear_gelu"].shrunk().problem.flops / 1e9)
     assert softmax["times"]["tilewright"] == {"first_call": 1.5, "gpu": OURS.gpu, "wall": OURS.wall}
-    assert "geometric mean 3.00x" in output
+    assert "**3.00x** as fast as the best peer" in output
     assert "NOT MEASURED" not in output
 
 
@@ -160,7 +162,7 @@ def test_a_wrong_kernel_gets_no_time_and_fails_the_run(timed, run, monkeypatch):
     monkeypatch.setattr(suite, "WORKLOADS", [changed("softmax", linalg=lambda x: -x), suite.WORKLOADS[5]])
     output, results = run(status=1)
     assert "- tilewright on `softmax`: WrongResult" in output
-    assert "on 1 of 2 workloads" in output
+    assert "On 1 of 2 workloads" in output
     assert "speedup" not in results["workloads"][0]
 
 
@@ -188,18 +190,70 @@ def test_the_sweep_spans_16_to_a_million_with_equal_data():
 @pytest.mark.parametrize("words", [["softmax_channels"], ["--sweep", "*_of_16*"]])
 def test_plots(timed, run, tmp_path, words):
     run(*words, "--plot", tmp_path / "plot.svg")
-    assert "<!-- torch.compile -->" in (tmp_path / "plot.svg").read_text()
+    assert ">torch.compile</text>" in (tmp_path / "plot.svg").read_text()
 
 
-def test_each_kind_of_run_has_one_table_in_the_docs(timed, run, tmp_path, monkeypatch):
-    monkeypatch.setattr(suite, "DOCS", docs := tmp_path / "docs.md")
-    docs.write_text("above\n<!-- sm_80 -->\nold\n<!-- end of sm_80 -->\nbelow\n")
-    for words in [["--target", "sm_80"], [], []]:
+def test_each_kind_of_run_has_one_table_in_the_docs(timed, run, docs):
+    for words in [["--target", "sm_80"], ["--target", "sm_80"], [], []]:
         run("softmax_channels", "--update-docs", *words)
-    text = docs.read_text()
-    assert text.startswith("above\n<!-- sm_80 -->\nNOT MEASURED")
-    assert "\n<!-- end of sm_80 -->\nbelow\n" in text
-    assert (text.count("\nold\n"), text.count("Measured on")) == (0, 1)
+    for _ in range(2):
+        run("--sweep", "*_of_16", "--update-docs")
+    counts, times = ((docs / "docs" / name).read_text() for name in ("benchmark-suite.md", "benchmarks.md"))
+    assert counts.count("NOT MEASURED: compiled for sm_80") == 1
+    assert times.count("<!-- measured -->") == times.count("<!-- measured sweep -->") == 1
+    assert times.count("| `softmax_channels`") == times.count("| `softmax_rows_of_16`") == 2
+    assert all(run["measured"] for run in Record.read(docs / COMMITTED).runs)
+
+
+def test_workloads_run_in_the_order_given(timed, run):
+    output, results = run("softmax_channels", "softmax_router")
+    assert output.index("[1/2] softmax_channels") < output.index("[2/2] softmax_router")
+    assert [row["workload"] for row in results["workloads"]] == ["softmax_router", "softmax_channels"]
+
+
+def test_a_spoiled_context_ends_the_run_and_keeps_its_rows(timed, run, monkeypatch):
+    def synchronize():
+        raise RuntimeError("CUDA error: an illegal memory access was encountered")
+
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: None)
+    monkeypatch.setattr(torch, "manual_seed", lambda seed: None)
+    monkeypatch.setattr(torch.cuda, "synchronize", synchronize)
+    _, results = run("softmax_router", "softmax_channels", status=1)
+    assert [row["workload"] for row in results["workloads"]] == ["softmax_router"]
+
+
+def test_a_dry_run_is_labelled_and_never_joins_the_record(run, docs, tmp_path):
+    before = (docs / COMMITTED).read_bytes()
+    output, results = run("softmax_channels", "--backend", "--dry-run", saved="dry.json")
+    assert output.count("NOT MEASURED: a dry run") == 1
+    (row,) = results["workloads"]
+    assert [name for name, times in row["times"].items() if "wall" not in times] == []
+    assert [len(row["kernels"][route]) for route in ("tilewright", "backend")] == [1, 1]
+    run("softmax_channels", "--dry-run", "--update-docs", status=2)
+    run("--merge", tmp_path / "dry.json", "--update-docs", status=2)
+    assert CliRunner().invoke(publish.app, [str(tmp_path / "dry.json")]).exit_code == 2
+    assert (docs / COMMITTED).read_bytes() == before
+
+
+@pytest.mark.parametrize("name", ["measured", "compiled"])
+def test_results_of_format_1_open_whole(run, name):
+    """Version 0.1.0 wrote these files, by made-up clocks, and printed the Markdown beside them."""
+    stored = ROOT / "tests" / "benchmarks" / "format_1" / f"{name}.json"
+    output, results = run("--merge", stored)
+    assert results == json.loads(stored.read_text())
+    printed = stored.with_suffix(".md").read_text()
+    assert cells(printed) <= cells(output)
+    assert all(line in output for line in printed.splitlines() if line.startswith(("- ", "Measured", "NOT")))
+
+
+def cells(markdown):
+    found = set()
+    for table in (part.splitlines() for part in markdown.split("\n\n") if part.startswith("|")):
+        header, _, *lines = ([cell.strip() for cell in line.split("|")] for line in table)
+        header = [name.replace("Speedup", "Over PyTorch") for name in header]
+        found |= {(line[1], name, cell) for line in lines for name, cell in zip(header, line, strict=True)}
+    return found
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")

@@ -1,0 +1,1 @@
+"""`make gpu`: every check that needs a GPU, and then the benchmarks."""
