@@ -53,8 +53,8 @@ def main(
     dry: Annotated[bool, typer.Option("--dry-run", help="Go through a run, small, on the CPU.")] = False,
 ) -> None:
     """Time each workload on the GPU. With no GPU, report what would be launched."""
-    if (plot or docs) and not importlib.util.find_spec("matplotlib"):
-        raise typer.BadParameter("a plot needs matplotlib: install this package's `plot` extra")
+    if plot and not importlib.util.find_spec("matplotlib"):
+        raise typer.BadParameter("--plot needs matplotlib: install this package's `plot` extra")
     if dry and (docs or target or jobs > 1):
         raise typer.BadParameter("--dry-run goes with none of --update-docs, --target and --jobs")
     if merge:
@@ -75,9 +75,11 @@ def main(
     print(tables.markdown([results]), end="")
     if results["measured"]:
         print("", *speedups.headline(results["workloads"]), sep="\n")
-    if docs:
+    if docs and results["measured"]:
         with _as_bad_parameter():
             publish.publish([Record([results])])
+    elif docs:
+        publish.publish_counts(results)
     if plot and results["measured"]:
         importlib.import_module("benchmarks.plot").plot([results], plot)
     elif plot:

@@ -1,6 +1,7 @@
 """Write the docs' tables and plot, and the README's headline, from the committed record."""
 
-import importlib
+import importlib.util
+import sys
 import textwrap
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -22,7 +23,7 @@ from benchmarks.record import (
     kind_of,
 )
 from benchmarks.rows import attempt
-from benchmarks.workloads import EVERY_WORKLOAD, in_order
+from benchmarks.workloads import EVERY_WORKLOAD, STEPS, in_order
 
 PLOT = Path("docs", "benchmarks.svg")
 _RESULTS, _COUNTS = Path("docs", "benchmarks.md"), Path("docs", "benchmark-suite.md")
@@ -48,10 +49,11 @@ def publish(additions: Sequence[Record]) -> None:
     for addition in additions:
         if any(each.get("dry_run") for each in (*addition.runs, *addition.checks.values())):
             raise BadRecord("a dry run measures nothing, so it cannot join the record")
-        for run in addition.runs:
-            if not run["measured"]:  # counts need no GPU, so they are found again and not recorded
-                _update(_COUNTS, {kind_of(run): tables.markdown([run])})
-        record.add(Record([run for run in addition.runs if run["measured"]], addition.checks))
+        if not all(run["measured"] for run in addition.runs):
+            raise BadRecord(
+                "counts are not recorded: `python -m benchmarks --update-docs` writes their tables"
+            )
+        record.add(addition)
     code = code_digest()
     for run, row in record.rows():
         ours = [contender for contender in (OURS, BACKEND) if contender in row.get("times", [OURS])]
@@ -59,7 +61,18 @@ def publish(additions: Sequence[Record]) -> None:
     record.write(ROOT / COMMITTED)
     for page, blocks in pages(record).items():
         _update(page, blocks)
-    importlib.import_module("benchmarks.plot").plot(record.of_kind(_MAIN_KIND), ROOT / PLOT)
+    if importlib.util.find_spec("matplotlib"):
+        importlib.import_module("benchmarks.plot").plot(record.of_kind(_MAIN_KIND), ROOT / PLOT)
+    else:
+        print(f"{PLOT} is out of date, because matplotlib is missing: run `make docs`", file=sys.stderr)
+
+
+def publish_counts(run: Run) -> None:
+    """A run through the backend compiles the linalg text too, so it fills both tables."""
+    steps, runs = {step.name for step in STEPS}, [run]
+    if from_text := [row | {BACKEND: {}} for row in run["workloads"] if row["workload"] not in steps]:
+        runs.append(run | {"backend": False, "workloads": from_text})
+    _update(_COUNTS, {kind_of(each): tables.markdown([each]) for each in runs})
 
 
 def has_changed(run: Run, row: Row, contender: str) -> bool:

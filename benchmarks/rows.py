@@ -46,7 +46,8 @@ def modelled(workload: Workload, target: str | None, with_inductor: bool, backen
 def measured(
     workload: Workload, device: torch.device, rates: Rates, tune: bool, backend: bool = False
 ) -> Row:
-    return _named(workload) | attempt(lambda: _measured(workload, device, rates, tune, backend))
+    row = _named(workload) | attempt(lambda: _measured(workload, device, rates, tune, backend))
+    return row if "times" in row else row | {"times": {workload.route: {"error": row["error"]}}}
 
 
 def _named(workload: Workload) -> Row:
@@ -114,7 +115,7 @@ def _measured(workload: Workload, device: torch.device, rates: Rates, tune: bool
             for name, build in builders.items()
         }
         del expectation  # so that the next turn has its memory
-    ours = times[OURS if problem.linalg else BACKEND]
+    ours = times[workload.route]
     find = partial(digests.kernels_of, workload, target=target_of(device).name)
     kernels = {name: attempt(partial(find, name)) for name in (OURS, BACKEND) if name in times}
     row: Row = {"times": times, "kernels": kernels}

@@ -5,7 +5,7 @@ import json
 import torch
 import triton
 
-from benchmarks.record import BACKEND, OURS, software
+from benchmarks.record import software
 from benchmarks.workloads import BY_NAME
 from tilewright.runtime.arguments import default_device
 from tilewright.runtime.launch import gpu_name, target_of
@@ -16,7 +16,7 @@ def main() -> None:
     machine = {"gpu": gpu_name(device), "target": target_of(device).name, **software()}
     machine |= {"torch": torch.__version__, "triton": triton.__version__}
     memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
-    workloads = {name: OURS if workload.problem.linalg else BACKEND for name, workload in BY_NAME.items()}
+    workloads = {name: workload.route for name, workload in BY_NAME.items()}
     print(json.dumps({"machine": machine, "memory": memory, "workloads": workloads}))
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from benchmarks.linalg_text import Shape, Tensor, function_text
+from benchmarks.record import BACKEND, OURS
 from tilewright.compiler.ir.types import SCALAR_TYPES
 from tilewright.runtime.arguments import torch_dtype
 
@@ -78,6 +79,11 @@ class Workload:
     @property
     def problem(self) -> Problem:
         return _defined(self.define, self.sizes)
+
+    @property
+    def route(self) -> str:
+        """The contender of ours that stands for it."""
+        return OURS if self.problem.linalg else BACKEND
 
     @property
     def text(self) -> str:

@@ -37,7 +37,7 @@ def test_the_docs_agree_with_the_record():
 def test_each_time_whose_kernels_have_changed_is_marked(contender):
     code = code_digest()
     older = [(run, row) for run, row in RECORD.rows() if run.get("code") != code]
-    unmarked = [(run, row) for run, row in older if contender in row["times"].keys() - row["changed"]]
+    unmarked = [(run, row) for run, row in older if contender in row.get("times", {}).keys() - row["changed"]]
     stale = [row["workload"] for run, row in unmarked if publish.has_changed(run, row, contender)]
     assert stale == [], "run `make docs`"
 

@@ -166,6 +166,13 @@ def test_a_wrong_kernel_gets_no_time_and_fails_the_run(timed, run, monkeypatch):
     assert "speedup" not in results["workloads"][0]
 
 
+def test_a_step_that_cannot_be_checked_is_still_the_backends_failure(timed):
+    row = rows.measured(
+        changed("gpt2_training", pytorch=lambda *args: 1 / 0), CPU, RATES, False, backend=True
+    )
+    assert row["times"] == {"backend": {"error": "ZeroDivisionError: division by zero"}}
+
+
 def test_shards_cover_the_workloads_and_merge_in_order(timed, run, tmp_path):
     for shard in (1, 2):
         run("softmax_[crs]*", "--shard", f"{shard}/2", saved=f"{shard}.json")
@@ -194,12 +201,12 @@ def test_plots(timed, run, tmp_path, words):
 
 
 def test_each_kind_of_run_has_one_table_in_the_docs(timed, run, docs):
-    for words in [["--target", "sm_80"], ["--target", "sm_80"], [], []]:
+    for words in [["--target", "sm_80"], ["--target", "sm_80", "--backend"], [], []]:
         run("softmax_channels", "--update-docs", *words)
     for _ in range(2):
         run("--sweep", "*_of_16", "--update-docs")
     counts, times = ((docs / "docs" / name).read_text() for name in ("benchmark-suite.md", "benchmarks.md"))
-    assert counts.count("NOT MEASURED: compiled for sm_80") == 1
+    assert counts.count("NOT MEASURED: compiled for sm_80") == 2
     assert times.count("<!-- measured -->") == times.count("<!-- measured sweep -->") == 1
     assert times.count("| `softmax_channels`") == times.count("| `softmax_rows_of_16`") == 2
     assert all(run["measured"] for run in Record.read(docs / COMMITTED).runs)
