@@ -73,7 +73,7 @@ def main(
                 _save(results, output)  # so that a run that is cut short leaves what it has
     _save(results, output)
     print(tables.markdown([results]), end="")
-    if results["measured"]:
+    if results["measured"] and not results.get("dry_run"):
         print("", *speedups.headline(results["workloads"]), sep="\n")
     if docs and results["measured"]:
         with _as_bad_parameter():

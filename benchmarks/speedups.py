@@ -89,8 +89,8 @@ def _against_pytorch(rows: Sequence[Row]) -> Iterator[str]:
     attention = speedups(rows, _ATTENTION_PEERS)
     if attention and (others := {name: ratio for name, ratio in ratios.items() if name not in attention}):
         text += (
-            f" That mean rests on {len(attention)} rows against attention written as plain ops, unfused:"
-            f" without them it is {_mean(others):.2f}x."
+            f" That mean rests on attention, where those two run unfused ops ({len(attention)} of the rows)."
+            f" Without it, the mean is {_mean(others):.2f}x."
         )
     yield text
 

@@ -107,9 +107,10 @@ def _report(steps: Sequence[Step], progress: Progress) -> None:
     for step in steps:
         check = progress.record.checks.get(step.name, {"status": "pending", "summary": ""})
         print(f"{step.name:<19}{check['status']:<13}{check['summary']}")
-    print(*speedups.headline([row for _, row in progress.record.rows()]), sep="\n")
     if progress.machine["dry_run"]:
         print("NOT MEASURED: this was a dry run.")
+    else:
+        print(*speedups.headline([row for _, row in progress.record.rows()]), sep="\n")
     print(f"The record is {progress.path}, and the logs are beside it.")
 
 
