@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 
-from tilewright.codegen.blocks import Axis, Block, lanes_in, shape_of, union
+from tilewright.codegen.blocks import Axis, Block, Mask, lanes_in, shape_of, union
 from tilewright.codegen.reductions import At, Reduction
 from tilewright.codegen.storage import Storage
 from tilewright.codegen.sweeps import State
-from tilewright.compiler.analysis.contractions import MIN_DOT_SIZE, Contraction
+from tilewright.compiler.analysis.contractions import MIN_DOT_SIZE, Contraction, halves_of
 from tilewright.compiler.analysis.footprint import padded
 from tilewright.compiler.ir.affine import Expr
+from tilewright.compiler.ir.core import Value
 from tilewright.compiler.ir.ops import Structured
 from tilewright.compiler.ir.types import F32, I8, I32
 
@@ -79,17 +81,16 @@ class Dotting(Reduction):
             there = {
                 loop: index.substitute({a: b.expr for a, b in later.items()}) for loop, index in here.items()
             }
-            operands = [self.frame(p).evaluate([f])[0] for p, f in zip((here, there), factors, strict=True)]
-            masked = (self.masked(block, mask, blocks.constant(0, block.type)) for block in operands)
-            left, right = (blocks.cast(block, self.type) for block in masked)
-            matrices = (
-                self._matrix(left, rows, depth),
-                self._matrix(right, depth, [later.get(a, a) for a in columns]),
-            )
+            lefts = [self._matrix(half, rows, depth) for half in self._halves(factors[0], here, mask)]
+            across = [later.get(axis, axis) for axis in columns]
+            rights = [self._matrix(half, depth, across) for half in self._halves(factors[1], there, mask)]
             # Triton's default for f32 is TF32, on the cards that have it.
             precision = ', input_precision="ieee"' if self.type is F32 and not self.tf32 else ""
             options = ", out_dtype=tl.int32" if type is I32 else precision
-            return [blocks.define(f"tl.dot({', '.join(matrices)}, {state[0].text}{options})", flat, type)]
+            (total,) = state
+            for left, right in list(itertools.product(lefts, rights))[:3]:  # low by low is below the last bit
+                total = blocks.define(f"tl.dot({left}, {right}, {total.text}{options})", flat, type)
+            return [total]
 
         init = self.init(0, at)
         start = (
@@ -100,6 +101,12 @@ class Dotting(Reduction):
         (product,) = self.over_reduced([Block(start, flat, type)], step)
         axes = [*rows, *columns]
         return {0: blocks.relabel(self._reshaped(product.text, flat, axes), axes, type)}
+
+    def _halves(self, factor: Value, at: At, mask: Mask) -> list[Block]:
+        """A factor as the operands of dots: one, unless it is split."""
+        halves = self.frame(at).evaluate([factor] if self.type is F32 else halves_of(factor))
+        masked = (self.masked(half, mask, self.blocks.constant(0, half.type)) for half in halves)
+        return [self.blocks.cast(half, self.type) for half in masked]
 
     def _matrix(self, block: Block, first: Sequence[Axis], second: Sequence[Axis]) -> str:
         order = [*first, *second]

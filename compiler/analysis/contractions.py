@@ -33,10 +33,27 @@ class Contraction:
     @property
     def operand_type(self) -> ScalarType:
         """The narrowest that holds both factors exactly, and that a dot accumulates in full precision."""
-        widenings = [factor.defined_by("arith.extf") for factor in (self.left, self.right)]
+        parts = (part for factor in (self.left, self.right) for part in halves_of(factor))
+        widenings = [part.defined_by("arith.extf") for part in parts]
         types = {cast.operands[0].element if cast else self.left.element for cast in widenings}
         wider = {type for type in types if not type.is_float or type.bits > 8} or {F16}
         return wider.pop() if len(wider) == 1 else self.left.element
+
+
+def halves_of(factor: Value) -> list[Value]:
+    """Of `high + low`, where `high` is a float in bf16 and `low` what that leaves of it. Else just itself."""
+
+    def unrounded(value: Value) -> Value | None:
+        widening = value.defined_by("arith.extf")
+        rounding = widening.operands[0].defined_by("arith.truncf") if widening else None
+        return rounding.operands[0] if rounding and rounding.result.element is BF16 else None
+
+    if total := factor.defined_by("arith.addf"):
+        whole, rest = map(unrounded, total.operands)
+        difference = rest.defined_by("arith.subf") if rest else None
+        if difference and list(difference.operands) == [whole, total.operands[0]]:
+            return list(total.operands)
+    return [factor]
 
 
 def contraction_of(op: Structured) -> Contraction | None:

@@ -59,7 +59,9 @@ class Terms:
         return self._intern(name, type or operands[-1].type, operands)
 
     def like(self, term: Term, operands: Sequence[Term]) -> Term:
-        return self._intern(term.kind, term.type, tuple(operands), term.attrs, term.value)
+        return self._intern(
+            term.kind, term.type, tuple(operands), term.attrs, term.value, term.indices, term.constant
+        )
 
     def compare(self, predicate: str, left: Term, right: Term) -> Term:
         return self._intern("arith.cmpf", I1, (left, right), (("predicate", predicate),))

@@ -12,6 +12,7 @@ from tilewright.compiler.ir.builder import Builder
 from tilewright.compiler.ir.core import Block, Op, Value
 from tilewright.compiler.ir.ops import PARALLEL, REDUCTION, Structured
 from tilewright.compiler.ir.scalar_ops import SCALAR_OPS
+from tilewright.compiler.online.narrowing import SPLIT
 from tilewright.compiler.passes.bodies import may_trap
 from tilewright.compiler.passes.draft import unsized_loops
 
@@ -212,6 +213,7 @@ class Point:
             maps.append(AffineMap(count, tuple(map(dim, unsized))))
             block.add_arg(inits[0].element, len(inputs) - 1)
         iterators = [PARALLEL if loop in kept else REDUCTION for loop in range(count)]
-        return self.sweep.builder.generic(
-            inputs, inits, maps + [written] * len(inits), iterators, block
-        ).results
+        generic = self.sweep.builder.generic(inputs, inits, maps + [written] * len(inits), iterators, block)
+        if SPLIT in self.op.tags:
+            generic.tags[SPLIT] = True
+        return generic.results

@@ -122,7 +122,7 @@ def _start(function: Function, by: Collection[Value]) -> tuple[Sweep, list[Op]]:
     for op in [op for op in function.walk() if op.name == "cf.assert"]:  # the forward pass has made them
         op.erase()
     related: dict[Op, list[Homogeneity]] = {}
-    for found in homogeneities(function.body):
+    for found in homogeneities(function):
         for op in filter(None, {found.reader, found.result.op}):
             related.setdefault(op, []).append(found)
     guard_masked_rows(function.body, constant)

@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from tilewright.compiler.analysis.contractions import contraction_of
 from tilewright.compiler.analysis.sizes import Sizes
 from tilewright.compiler.autodiff.saving import attentions, costly_values
+from tilewright.compiler.autodiff.symmetries import homogeneities
 from tilewright.compiler.autodiff.widening import is_narrow, narrow_factor_type, widen
 from tilewright.compiler.ir.builder import Builder
-from tilewright.compiler.ir.core import Value
-from tilewright.compiler.ir.ops import Function, Structured
-from tilewright.compiler.ir.types import BF16, F16, F32
-from tilewright.compiler.online.narrowing import narrow_contractions, returns_to
+from tilewright.compiler.ir.core import Op, Value
+from tilewright.compiler.ir.ops import Function, Structured, constant_of
+from tilewright.compiler.ir.types import BF16, F16, ScalarType
+from tilewright.compiler.online.narrowing import SPLIT, is_rounded_after, narrow_contractions, returns_to
 from tilewright.compiler.online.repairs import as_float
 from tilewright.compiler.passes.normalize import fuse, simplify_generics
 
 NARROW = "tilewright.narrow"
-"""Tags a contraction whose gradient is rounded to that type, so the backward ones use tensor cores too."""
+"""Tags a contraction whose gradient has that type in the program, so the backward ones use tensor cores."""
+
+_PASS_GRADIENTS_ON = ("arith.addf", "arith.subf", "arith.negf", "arith.select")
 
 
 def settle_precision(function: Function) -> bool:
@@ -25,31 +30,40 @@ def settle_precision(function: Function) -> bool:
     if narrow_contractions(function.body, Sizes(function)):
         simplify_generics(function)
         fuse(function)
-    for attention in attentions(function):
-        _narrow_weights(attention)
+    weighing = attentions(function)
     for op in function.walk():
-        if (type := narrow_factor_type(op)) and (op.result.element is type or returns_to(op.result, type)):
+        type = narrow_factor_type(op)
+        if type and is_rounded_after(op.result, type, partial(_keeps_range, type)):
             op.tags[NARROW] = type
-    widen(function, costly_values(function))
+        elif (type := _widened_factor_type(op) if op in weighing else type) and returns_to(op.result, type):
+            op.tags[SPLIT] = True
+    widen(function, _rounded_when_saved(function))
     simplify_generics(function)
     fuse(function)
-    for value in costly_values(function):
+    for value in _rounded_when_saved(function):
         _round_before_readers(value)
     simplify_generics(function)
     return True
 
 
-def _narrow_weights(op: Structured) -> None:
-    """Attention's weights take the 16-bit type of its values, as they do in a kernel without gradients."""
-    if contraction := contraction_of(op):
-        for weight, other in ((contraction.left, contraction.right), (contraction.right, contraction.left)):
-            widening = other.defined_by("arith.extf")
-            type = widening.operands[0].element if widening else F32
-            is_plain = weight.type is F32 and not weight.defined_by("arith.extf")
-            if is_plain and type in (F16, BF16) and returns_to(op.result, type):
-                for user, position in list(weight.uses):
-                    builder = Builder.before(user)
-                    user.set_operand(position, as_float(builder, as_float(builder, weight, type), F32))
+def _keeps_range(type: ScalarType, op: Op) -> bool:
+    """Whether `op` turns a gradient of `type` into one that `type` holds as well."""
+    is_scaling = op.name in ("arith.mulf", "arith.divf") and constant_of(op.operands[1]) is not None
+    return op.name in _PASS_GRADIENTS_ON or (is_scaling and type is BF16)
+
+
+def _widened_factor_type(op: Op) -> ScalarType | None:
+    """The 16-bit type that one factor of a contraction comes from."""
+    contraction = contraction_of(op) if isinstance(op, Structured) else None
+    factors = (contraction.left, contraction.right) if contraction else ()
+    types = (cast.operands[0].element for factor in factors if (cast := factor.defined_by("arith.extf")))
+    return next((type for type in types if type in (F16, BF16)), None)
+
+
+def _rounded_when_saved(function: Function) -> list[Value]:
+    """Attention's output is not: the gradient of a peaked row is a small difference from it."""
+    outputs = {each.result for each in homogeneities(function)}
+    return [value for value in costly_values(function) if value not in outputs]
 
 
 def _round_before_readers(tensor: Value) -> None:

@@ -16,7 +16,7 @@ _GROWTH = 4  # a contraction whose result is this many times its inputs is cheap
 
 def costly_values(function: Function) -> list[Value]:
     """The results of reductions and loops. Elementwise work is repeated, and so are attention's scores."""
-    found, cancelled = list(homogeneities(function.body)), stabilisers(function)
+    found, cancelled = list(homogeneities(function)), stabilisers(function)
     reductions = [op for op in function.body if isinstance(op, Structured) and op.reduction_loops]
     repeated = {op for scores in attentions(function).values() for op in scores}
     repeated |= {op for op in reductions if _grows(op)}
@@ -25,7 +25,8 @@ def costly_values(function: Function) -> list[Value]:
             repeated -= set(_nearest_contractions(op, op.num_loops))
     loops = (op for op in function.body if isinstance(op, Loop) or is_linear_scatter(op))
     costly = [r for op in [*reductions, *loops] if op not in repeated for r in op.results if r.is_tensor]
-    return list(dict.fromkeys([*map(_narrowest, costly), *(each.result for each in found)]))
+    outputs = [each.result for each in found]
+    return list(dict.fromkeys([*(v if v in outputs else _narrowest(v) for v in costly), *outputs]))
 
 
 def attentions(function: Function) -> dict[Structured, list[Op]]:
@@ -44,7 +45,7 @@ def attentions(function: Function) -> dict[Structured, list[Op]]:
                     shared := [s for s in sources if s in scores]
                 ):
                     found[op] = shared
-    for each in homogeneities(function.body):
+    for each in homogeneities(function):
         total = each.statistic.op
         assert isinstance(total, Structured)
         found[each.contraction] = _nearest_contractions(total, total.num_loops)

@@ -12,10 +12,14 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from tilewright.compiler.analysis.casts import only_casts
+from tilewright.compiler.analysis.casts import WIDENING, only_casts
+from tilewright.compiler.analysis.contractions import MIN_DOT_SIZE
+from tilewright.compiler.analysis.footprint import padded
 from tilewright.compiler.analysis.reductions import single_combiner
-from tilewright.compiler.ir.core import Block, Op, Value
+from tilewright.compiler.analysis.sizes import Sizes
+from tilewright.compiler.ir.core import Op, Value
 from tilewright.compiler.ir.ops import Function, Structured, constant_of, counted_loops
+from tilewright.compiler.online.denominators import is_softmax_sum
 from tilewright.compiler.online.pivots import fill_of
 
 _MAXIMA, _MINIMA = ("arith.maximumf", "arith.maxnumf"), ("arith.minimumf", "arith.minnumf")
@@ -89,23 +93,27 @@ def _cancels(statistic: Value) -> bool:
     return not pending
 
 
-def homogeneities(block: Block) -> Iterator[Homogeneity]:
+def homogeneities(function: Function) -> Iterator[Homogeneity]:
     """For each sum that divides what a contraction then reduces."""
-    for op in block:
+    sizes = Sizes(function)
+    for op in function.body:
         if (combiner := single_combiner(op)) and combiner.name == "arith.addf":
             for reader in op.result.users:
-                if isinstance(reader, Structured) and (found := _homogeneity(op.result, reader)):
+                if isinstance(reader, Structured) and (found := _homogeneity(op.result, reader, sizes)):
                     yield found
 
 
-def _homogeneity(statistic: Value, reader: Structured) -> Homogeneity | None:
+def _homogeneity(statistic: Value, reader: Structured, sizes: Sizes) -> Homogeneity | None:
+    """The result stands in for the terms, so neither it nor the largest of them may have been rounded."""
     value, response = statistic, Response(True, 1, tuple(range(statistic.rank)))
     op: Op = reader
     contraction, found = None, None
     for _ in range(_REACH):
         if not isinstance(op, Structured) or len(op.results) != 1 or op.block is not statistic.block:
             break
-        if contraction and not only_casts(op):
+        if contraction and not only_casts(op, WIDENING):
+            break
+        if any(inner.name == "arith.truncf" for inner in op.body) and not _rounds_no_peak(statistic, sizes):
             break
         try:
             (next_response,) = _through(op, {value: response})
@@ -123,6 +131,14 @@ def _homogeneity(statistic: Value, reader: Structured) -> Homogeneity | None:
             break
         (op,) = value.users
     return found
+
+
+def _rounds_no_peak(statistic: Value, sizes: Sizes) -> bool:
+    """An online softmax rounds its weights before it divides them, when the largest is exactly 1."""
+    op = statistic.op
+    assert isinstance(op, Structured)
+    length = math.prod(padded(sizes.extents(op)[loop]) for loop in op.reduction_loops)
+    return length > MIN_DOT_SIZE and is_softmax_sum(statistic, sizes)
 
 
 def _through(op: Op, responses: Mapping[Value, Response]) -> list[Response | None]:

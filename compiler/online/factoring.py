@@ -1,17 +1,23 @@
-"""Writes a term as a sum of products, each with the factors that wait for a whole row set apart."""
+"""Writes a term as a sum of products, each with the factors that wait for a whole row set apart.
+
+docs/rewrites.md has the condition of each step.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import cache
 
+from tilewright.compiler.analysis.sizes import Sizes
 from tilewright.compiler.analysis.terms import Term, Terms
-from tilewright.compiler.ir.types import I1, ScalarType
-from tilewright.compiler.online.pivots import unwidened
+from tilewright.compiler.ir.types import F16, I1
+from tilewright.compiler.online.denominators import Denominators
+from tilewright.compiler.online.pivots import unscaled, unwidened
 
 _MAX_PRODUCTS = 8
-_STEEPEST = 2.0**32  # of a rate, or its inverse
+_MOST_GAIN = 16  # of what scales a finished sum, and with it the error of the weights that underflowed
 
 Later = tuple[str, Term | None]
 """A step applied to a finished sum: an op and its other operand.
@@ -30,12 +36,17 @@ class Product:
     guards: tuple[Term, ...] = ()  # conditions under which a term counts at all
     # The values of the max that the program put a number in place of. The plain max has taken over.
     replaced: tuple[float, ...] = ()
+    # If the shift was parted from a term that may cancel it: the maxima whose weights make up for that.
+    needs_scale: frozenset[Term] = frozenset()
 
     def then(self, name: str, operand: Term | None = None) -> Product:
         return replace(self, later=(*self.later, (name, operand)))
 
     def has_step(self, *names: str) -> bool:
         return any(step in names for step, _ in self.later)
+
+    def scalings(self) -> Iterator[tuple[str, Term]]:
+        return ((name, by) for name, by in self.later if by and name in ("arith.mulf", "arith.divf"))
 
 
 class Unfactorable(Exception):
@@ -47,19 +58,30 @@ class Factoring:
         self,
         terms: Terms,
         reduced: frozenset[int],
+        sizes: Sizes,
         is_late: Callable[[Term], bool],
         max_of: Callable[[Term], Term | None],
         guarded_max_of: Callable[[Term], tuple[Term, list[float]] | None],
-        may_round: Callable[[Product, ScalarType], bool],
     ) -> None:
         """A term `is_late` if it needs a reduction of the row. `max_of` finds the max in `y - max(y)`.
 
         `guarded_max_of` does if a number stands in for a max that is not finite, and says for which values.
         """
         self.terms, self.reduced, self.is_late, self.max_of = terms, reduced, is_late, max_of
-        self.guarded_max_of, self.may_round = guarded_max_of, may_round
+        self.guarded_max_of = guarded_max_of
+        self.under = cache(lambda pivot: Denominators(pivot, sizes))
 
-    def products(self, term: Term) -> list[Product]:
+    def factored(self, term: Term) -> list[Product]:
+        found = self._products(term)
+        for product in found:
+            if product.needs_scale and product.scale not in product.needs_scale:
+                raise Unfactorable
+            # The program may be normalising weights that are too small to be multiplied as they are.
+            if product.scale and self._gain(product, self._is_late_divisor) > _MOST_GAIN:
+                raise Unfactorable
+        return found
+
+    def _products(self, term: Term) -> list[Product]:
         if not self.is_late(term):
             return [Product((term,))]
         if not self._varies(term):
@@ -80,33 +102,49 @@ class Factoring:
         match term.kind, term.operands:
             case "math.exp" | "math.exp2", [exponent]:
                 return [self._exponential(term.kind, exponent)]
-            case "arith.addf", [left, right]:
-                return self.products(left) + self.products(right)
-            case "arith.subf", [left, right]:
-                return self.products(left) + [p.then("arith.negf") for p in self.products(right)]
+            case "arith.addf" | "arith.subf", [left, right]:
+                return self._parted(left, right, term.kind == "arith.subf")
             case "arith.negf", [operand]:
-                return [p.then("arith.negf") for p in self.products(operand)]
+                return [p.then("arith.negf") for p in self._products(operand)]
             case "arith.mulf", [left, right]:
-                return [_times(a, b) for a in self.products(left) for b in self.products(right)]
+                firsts, seconds = self._products(left), self._products(right)
+                if len(firsts) == 1 or len(seconds) == 1:  # or `(v - mean)^2` would cancel
+                    return [_times(a, b) for a in firsts for b in seconds]
             case "arith.divf", [left, right] if not self._varies(right):
-                return [p.then("arith.divf", right) for p in self.products(left)]
+                return [p.then("arith.divf", right) for p in self._products(left)]
             case "arith.extf", [operand]:
-                return self.products(operand)
+                return self._products(operand)
             case "arith.truncf", [operand]:
-                return [self._rounded(term, self.products(operand))]
+                return [self._rounded(term, self._products(operand))]
             case "arith.select", [condition, chosen, other] if not self._varies(condition):
                 if chosen.constant == 0:
-                    return [p.then("drop_if", condition) for p in self.products(other)]
+                    return [p.then("drop_if", condition) for p in self._products(other)]
                 if other.constant == 0:
-                    return [p.then("keep_if", condition) for p in self.products(chosen)]
+                    return [p.then("keep_if", condition) for p in self._products(chosen)]
             case "arith.select", [condition, chosen, other] if other.constant == 0 and not self.is_late(
                 condition
             ):
-                return [_guarded_by(p, condition) for p in self.products(chosen)]
+                return [_guarded_by(p, condition) for p in self._products(chosen)]
         raise Unfactorable
 
+    def _parted(self, left: Term, right: Term, subtracts: bool) -> list[Product]:
+        """Each operand gets its own sums, whose errors grow with its size and not with the result's.
+
+        That costs nothing if the two have one sign, or if the program has rounded one in each element.
+        """
+        firsts, seconds = self._products(left), self._products(right)
+        found = firsts + [p.then("arith.negf") if subtracts else p for p in seconds]
+        pivot = self.max_of(unwidened(left)) if subtracts and not self._varies(right) else None
+        if pivot and self.under(pivot).least(right) >= 0:
+            return found
+        if not _is_inexact(firsts) and not _is_inexact(seconds):
+            raise Unfactorable
+        # Masked logits are huge, and cancel exactly in `log p - log q`. Under `p` or `q` they weigh nothing.
+        pivots = frozenset(p.shift[1] for p in found if p.shift)
+        return [replace(p, needs_scale=p.needs_scale or pivots) if p.shift else p for p in found]
+
     def _exponential(self, name: str, exponent: Term) -> Product:
-        difference, rate = _unscaled(exponent)
+        difference, rate = unscaled(exponent)
         rate *= math.log(2) if name == "math.exp2" else 1
         if pivot := self.max_of(difference):
             return Product((self.terms.apply(name, exponent),), pivot, rate)
@@ -115,7 +153,9 @@ class Factoring:
         narrow = unwidened(exponent)
         match narrow.kind, narrow.operands:
             case "arith.subf", [left, right] if not self._varies(right):
-                return self._exponential(name, left).then("arith.divf", self.terms.apply(name, right))
+                product = self._exponential(name, left)
+                if self.under(product.scale).least(right) >= 0:  # or its exponential may underflow
+                    return product.then("arith.divf", self.terms.apply(name, right))
         raise Unfactorable
 
     def _unguarded(
@@ -133,38 +173,51 @@ class Factoring:
     def _rounded(self, cast: Term, products: list[Product]) -> Product:
         """A scale may move across a rounding, of a value that `exp(y - max)` keeps within (0, 1]."""
         product, *others = products
-        weights = [factor for factor in product.factors if self._varies(factor) and not _is_flag(factor)]
-        if others or product.shift or not product.scale or len(weights) != 1:
+        weights = [factor for factor in product.factors if self._varies(factor) and not is_flag(factor)]
+        if others or product.shift or not product.scale or len(weights) != 1 or cast.type.bits < 16:
+            raise Unfactorable
+        if dict(cast.attrs).get("rounding"):
             raise Unfactorable
         (weight,) = weights
         for factor in product.factors:
             if not self._varies(factor):
                 product = product.then("arith.mulf", factor)
-            elif _is_flag(factor):
+            elif is_flag(factor):
                 weight = self.terms.apply("arith.mulf", weight, self.terms.convert(factor, weight.type))
-        if not self.may_round(product, cast.type):
+        if cast.type is F16 and not self._gain(product, lambda *_: True) <= _MOST_GAIN:
             raise Unfactorable
         return replace(product, factors=(self.terms.convert(weight, cast.type),))
 
+    def _gain(self, product: Product, counts: Callable[[str, Term], bool]) -> float:
+        """The most that the scalings which count can multiply a finished sum by."""
+        bounds, gain = self.under(product.scale), 1.0
+        for name, operand in product.scalings():
+            if counts(name, operand):
+                one = self.terms.constant(1, operand.type)
+                gain *= bounds.most(self.terms.apply(name, one, operand))
+        return gain
 
-def _is_flag(term: Term) -> bool:
+    def _is_late_divisor(self, name: str, operand: Term) -> bool:
+        """A reciprocal is one too."""
+        operand = unwidened(operand)
+        if name == "arith.divf":
+            return self.is_late(operand)
+        return operand.kind in ("arith.mulf", "arith.divf") and (
+            self._is_late_divisor("arith.mulf", operand.operands[0])
+            or self._is_late_divisor(operand.kind, operand.operands[1])
+        )
+
+
+def is_flag(term: Term) -> bool:
     """Whether it is 0 or 1, as the mask of a dropout is."""
     if term.kind in ("arith.extf", "arith.truncf"):
-        return _is_flag(term.operands[0])
+        return is_flag(term.operands[0])
     return term.kind == "arith.uitofp" and term.operands[0].type is I1
 
 
-def _unscaled(term: Term) -> tuple[Term, float]:
-    """What `term` is a positive constant multiple of, and that constant."""
-    term = unwidened(term)
-    if term.kind in ("arith.mulf", "arith.divf"):
-        left, right = term.operands
-        other, number = (
-            (right, left.constant) if term.kind == "arith.mulf" and left.constant else (left, right.constant)
-        )
-        if number is not None and 1 / _STEEPEST < number < _STEEPEST and other.constant is None:
-            return unwidened(other), number if term.kind == "arith.mulf" else 1 / number
-    return term, 1.0
+def _is_inexact(products: list[Product]) -> bool:
+    """Whether their sum is a probability or its logarithm. `y - max(y)` alone may well be exact."""
+    return any(p.scale or (p.shift and len(products) > 1) for p in products)
 
 
 def _guarded_by(product: Product, condition: Term) -> Product:
@@ -188,4 +241,5 @@ def _times(left: Product, right: Product) -> Product:
         left.shift or right.shift,
         right.later + left.later if selects_first else left.later + right.later,
         replaced=left.replaced or right.replaced,
+        needs_scale=left.needs_scale or right.needs_scale,
     )

@@ -6,11 +6,12 @@ import math
 from collections.abc import Sequence
 from contextlib import suppress
 
+from tilewright.compiler.analysis.casts import carried_by
 from tilewright.compiler.analysis.reductions import single_combiner
 from tilewright.compiler.analysis.sizes import Sizes
 from tilewright.compiler.analysis.terms import Term, Terms, TooComplex
 from tilewright.compiler.ir.builder import Builder
-from tilewright.compiler.ir.core import Block, Op, Value
+from tilewright.compiler.ir.core import Block, Value
 from tilewright.compiler.ir.ops import Structured, constant_of
 from tilewright.compiler.online.pivots import fill_of
 
@@ -92,16 +93,9 @@ def _only_reaches_exponentials(start: Value) -> bool:
     for value in reached:
         for user, position in value.uses:
             if user.name not in (*_DROP_THE_SIGN, "tensor.dim"):
-                carried = _carried_by(user, position)
+                carries_sign = user.name.removeprefix("arith.") in _CARRY_THE_SIGN
+                carried = user.results if carries_sign else carried_by(user, position)
                 if not carried or len(reached) > _REACH:
                     return False
                 reached += [each for each in carried if each not in reached]
     return True
-
-
-def _carried_by(op: Op, position: int) -> list[Value]:
-    if isinstance(op, Structured):
-        return [op.body.args[position]] if position < op.num_inputs else []
-    if op.name == "linalg.yield" and isinstance(op.parent, Structured):
-        return [op.parent.results[position], op.parent.accumulators[position]]
-    return op.results if op.name.removeprefix("arith.") in _CARRY_THE_SIGN else []

@@ -1,26 +1,36 @@
-"""Moves scalar factors out of a contraction, where that leaves it 16-bit operands for the tensor cores.
+"""Gives a contraction in f32 operands of 16 bits, for the tensor cores.
 
-Exporters widen the operands of attention to f32 and scale them there.
+Exporters widen the operands of attention to f32 and scale them there. Scalar factors move out, and a factor
+that needs more bits or more range is split into two halves of bf16.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from contextlib import suppress
 
+from tilewright.compiler.analysis.casts import carried_by
 from tilewright.compiler.analysis.contractions import contraction_of
+from tilewright.compiler.analysis.reductions import single_combiner
 from tilewright.compiler.analysis.sizes import Sizes
 from tilewright.compiler.analysis.terms import ELEMENT, Term, Terms, TooComplex, build_generic
 from tilewright.compiler.ir.affine import dim
 from tilewright.compiler.ir.builder import Builder
-from tilewright.compiler.ir.core import Block, Value
+from tilewright.compiler.ir.core import Block, Op, Value
 from tilewright.compiler.ir.literals import round_to
 from tilewright.compiler.ir.ops import Structured
 from tilewright.compiler.ir.types import BF16, F16, F32, ScalarType
 from tilewright.compiler.online.pivots import fill_of
+from tilewright.compiler.online.repairs import as_float
 
 _SCALINGS = ("arith.extf", "arith.mulf", "arith.divf", "linalg.yield")
 _REACH = 64
+_MODERATE = 2.0**16
+_KEEP_RELATIVE_ERRORS = ("arith.mulf", "arith.divf", "arith.negf", "arith.extf", "arith.select")
+
+SPLIT = "tilewright.split"
+"""Tags a contraction whose factors may keep 16 significant bits, as its result is rounded to fewer."""
 
 Scalings = list[tuple[str, Term]]
 
@@ -47,6 +57,9 @@ def _narrow(op: Structured, *factors: Value) -> bool:
     type = narrow_type(left)
     if type is None or type is not narrow_type(right) or not returns_to(op.result, type):
         return False
+    if type is BF16 and not all(_is_moderate(scalar) for _, scalar in first + second):
+        op.tags[SPLIT] = True  # without its scale, the product may leave the range of f32
+        return False
     product = terms.apply("arith.mulf", left, right)
     sized = {index.dim for leaf in product.walk() if leaf.kind == ELEMENT for index in leaf.indices}
     if fill_of(op.inits[0]) != 0 or not sized >= set(range(op.num_loops)):
@@ -57,6 +70,18 @@ def _narrow(op: Structured, *factors: Value) -> bool:
     for name, scalar in _merged(first + second, terms):
         scaled = terms.apply(name, scaled, scalar)
     op.replace([build_generic(builder, scaled, sorted(kept), builder.empty_like(unscaled), kept).result])
+    return True
+
+
+def _is_moderate(scalar: Term) -> bool:
+    """Whether it is a constant near 1, or comes from sizes and constants alone, as `1 / sqrt(depth)` does."""
+    if scalar.constant is not None:
+        return 1 / _MODERATE <= abs(scalar.constant) <= _MODERATE
+    leaves = [part.value for part in scalar.walk() if part.value]
+    for value in leaves:
+        if value.is_tensor or value.op is None or value.op.regions or len(leaves) > _REACH:
+            return False
+        leaves += value.op.operands if value.op.name != "tensor.dim" else []
     return True
 
 
@@ -98,3 +123,41 @@ def returns_to(tensor: Value, type: ScalarType) -> bool:
             if user.name != "tensor.dim":
                 reached += [r for r in user.results if r.element is not type and r not in reached]
     return True
+
+
+def is_scaled_and_rounded(tensor: Value, type: ScalarType) -> bool:
+    """Whether `tensor` is only multiplied on its way to `type`, so that nothing magnifies its error."""
+    return is_rounded_after(tensor, type, lambda op: op.name in _KEEP_RELATIVE_ERRORS)
+
+
+def is_rounded_after(tensor: Value, type: ScalarType, passes: Callable[[Op], bool]) -> bool:
+    """Whether each use of `tensor` rounds it to `type`, after only scalar ops that `passes` accepts."""
+    reached = [tensor] if tensor.element is not type else []
+    for value in reached:
+        for user, position in value.uses:
+            if user.name != "tensor.dim" and (user.name != "arith.truncf" or user.result.element is not type):
+                carried = carried_by(user, position) or (user.results if passes(user) else [])
+                if not carried or len(reached) > _REACH:
+                    return False
+                reached += [each for each in carried if each not in reached]
+    return True
+
+
+def split_factors(op: Structured) -> None:
+    """Each factor that bf16 does not hold becomes `high + low`, both of bf16."""
+    contraction, combiner = contraction_of(op), single_combiner(op)
+    if not contraction or not combiner or contraction.operand_type is not F32:
+        return
+    product = combiner.term.op
+    assert product is not None
+    builder = Builder.before(product)
+
+    def rounded(value: Value) -> Value:
+        return as_float(builder, as_float(builder, value, BF16), F32)
+
+    for position, factor in enumerate(list(product.operands)):
+        widening = factor.defined_by("arith.extf")
+        if not widening or widening.operands[0].element is not BF16:
+            high = rounded(factor)
+            low = rounded(builder.scalar("arith.subf", factor, high))
+            product.set_operand(position, builder.scalar("arith.addf", high, low))

@@ -16,6 +16,7 @@ from tilewright.compiler.ir.ops import Structured, constant_of
 
 MAXIMA = ("arith.maximumf", "arith.maxnumf")
 _KINDS = (-math.inf, 0.0, math.inf, math.nan)  # of float; 0 stands for any that is finite
+_STEEPEST = 2.0**32  # of a rate, or its inverse
 _ORDERS = {"eq": (0,), "ne": (-1, 1), "lt": (-1,), "le": (-1, 0), "gt": (1,), "ge": (0, 1)}
 
 
@@ -104,6 +105,19 @@ def unwidened(term: Term) -> Term:
     while term.kind == "arith.extf":
         term = term.operands[0]
     return term
+
+
+def unscaled(term: Term) -> tuple[Term, float]:
+    """What `term` is a positive constant multiple of, and that constant."""
+    term = unwidened(term)
+    if term.kind in ("arith.mulf", "arith.divf"):
+        left, right = term.operands
+        other, number = (
+            (right, left.constant) if term.kind == "arith.mulf" and left.constant else (left, right.constant)
+        )
+        if number is not None and 1 / _STEEPEST < number < _STEEPEST and other.constant is None:
+            return unwidened(other), number if term.kind == "arith.mulf" else 1 / number
+    return term, 1.0
 
 
 def producer_of(element: Term) -> Op | None:

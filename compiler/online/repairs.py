@@ -22,7 +22,10 @@ class Repair:
     exp(d) * h          `scale` is the max; the exponent may be `rate * d`
     exp(d) * h * d2     `shift` is the max in d2, and `base` the sum without d2; exp(d) may be absent
     d2                  as above, with no `base`: that is the count of terms
-    (y - sum(y) / n)^2  `centre` is sum(y)
+    e = y - sum(y) / n  `centre` is sum(y)
+    e^2                 likewise, and `is_squared`; `base` is the sum of e, or if absent that is taken for 0
+
+    With no pivot, `base` only keeps the sum in the loop of that input.
     """
 
     scale: int | None = None
@@ -30,6 +33,8 @@ class Repair:
     base: int | None = None
     centre: int | None = None
     rate: float = 1.0
+    unit: float = 1.0  # the term has `unit * d2` in place of d2
+    is_squared: bool = False
 
     @property
     def pivots(self) -> list[int]:
@@ -74,29 +79,33 @@ def repaired(
     A pivot that is not in `new` has not moved.
     """
     type = partial.element
-    add, multiply = (_binary(builder, name) for name in ("arith.addf", "arith.mulf"))
+    add, subtract, multiply = (_binary(builder, f"arith.{name}") for name in ("addf", "subf", "mulf"))
 
     def moved(position: int, start: Value) -> Value:
-        return builder.scalar(
-            "arith.subf", as_float(builder, start, type), as_float(builder, new[position], type)
-        )
+        return subtract(as_float(builder, start, type), as_float(builder, new[position], type))
 
+    def times(number: float, value: Value) -> Value:
+        return value if number == 1 else multiply(value, builder.constant(round_to(number, type), type))
+
+    base = None if repair.base is None else old[repair.base]
     if repair.centre in new and repair.centre is not None:
-        start = stand_in(builder, old[repair.centre], progress, is_sum=True)
-        delta = builder.scalar(
-            "arith.divf", moved(repair.centre, start), _real(builder, progress.total, type)
-        )
-        partial = add(partial, multiply(multiply(_real(builder, progress.count, type), delta), delta))
-    if repair.shift in new and repair.shift is not None:
-        start = stand_in(builder, _so_far(builder, old[repair.shift]), progress, is_sum=False)
-        base = _real(builder, progress.count, type) if repair.base is None else old[repair.base]
-        partial = add(partial, multiply(moved(repair.shift, start), base))
+        # Each mean is rounded as it is in the terms, whose sum is about that and not the true one.
+        totals = stand_in(builder, old[repair.centre], progress, is_sum=True), new[repair.centre]
+        length = _real(builder, progress.total, type)
+        delta = subtract(*(builder.scalar("arith.divf", total, length) for total in totals))
+        growth = multiply(_real(builder, progress.count, type), delta)
+        if repair.is_squared:
+            growth = multiply(add(growth, times(2, base)) if base else growth, delta)
+        partial = add(partial, growth)
     if repair.scale in new and repair.scale is not None:
         drop = moved(repair.scale, _so_far(builder, old[repair.scale]))
-        drop = (
-            drop if repair.rate == 1 else multiply(drop, builder.constant(round_to(repair.rate, type), type))
-        )
-        partial = multiply(partial, builder.scalar("math.exp", drop))
+        decay = builder.scalar("math.exp", times(repair.rate, drop))
+        # A masked max drops by as much as a float holds, so the base must decay before it is multiplied.
+        partial, base = multiply(partial, decay), base and multiply(base, decay)
+    if repair.shift in new and repair.shift is not None:
+        start = stand_in(builder, _so_far(builder, old[repair.shift]), progress, is_sum=False)
+        base = base or _real(builder, progress.count, type)
+        partial = add(partial, multiply(times(repair.unit, moved(repair.shift, start)), base))
     return partial
 
 

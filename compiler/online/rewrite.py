@@ -8,11 +8,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import partial, reduce
+from functools import reduce
+from itertools import combinations
 
 from tilewright.compiler.analysis.bounds import is_nonnegative
 from tilewright.compiler.analysis.casts import WIDENING, only_casts
 from tilewright.compiler.analysis.contractions import contraction_of
+from tilewright.compiler.analysis.footprint import padded
 from tilewright.compiler.analysis.reductions import Combiner, scan_of, single_combiner
 from tilewright.compiler.analysis.sizes import Sizes
 from tilewright.compiler.analysis.terms import ELEMENT, OUTER, Term, Terms, TooComplex, build_generic
@@ -20,14 +22,20 @@ from tilewright.compiler.ir.affine import Expr, dim, product
 from tilewright.compiler.ir.builder import Builder
 from tilewright.compiler.ir.core import Block, Op, Value
 from tilewright.compiler.ir.ops import Structured
-from tilewright.compiler.ir.types import F16, I1, I64, ScalarType
-from tilewright.compiler.online.factoring import Factoring, Product, Unfactorable
-from tilewright.compiler.online.narrowing import narrow_type, returns_to
-from tilewright.compiler.online.pivots import MAXIMA, Row, guarded, init_of, start_of, unwidened
+from tilewright.compiler.ir.types import F16, I1, I64
+from tilewright.compiler.online.factoring import Factoring, Product, Unfactorable, is_flag
+from tilewright.compiler.online.narrowing import (
+    SPLIT,
+    is_scaled_and_rounded,
+    narrow_type,
+    returns_to,
+    split_factors,
+)
+from tilewright.compiler.online.pivots import MAXIMA, Row, guarded, start_of, unwidened
 from tilewright.compiler.online.repairs import Repair
 
 _REACH = 12  # ops between a reduction and one that depends on it
-_LOWEST_F16 = -65504.0
+_LONGEST_ROW = 2**32  # that a sum has headroom for
 
 
 def make_online(
@@ -46,6 +54,10 @@ def make_online(
                 with suppress(TooComplex):
                     if is_long(op, rewrite.row.extents):
                         rewrite.run()
+    # Only now, as the halves of a weight could not be factored.
+    for op in [inner for outer in block for inner in outer.walk()]:
+        if isinstance(op, Structured) and SPLIT in op.tags:
+            split_factors(op)
     return repairs
 
 
@@ -65,26 +77,25 @@ class _Rewrite:
         self.row = Row.of(op, reduced, self.terms, sizes)
         self.builder = Builder.before(op)
         self._sums: dict[Term, Term] = {}
+        self.factoring = Factoring(
+            self.terms, frozenset(reduced), sizes, self._is_late, self._max_of, self._guarded_max_of
+        )
 
     def run(self) -> None:
         if not is_nonnegative(product(self.row.extents) - 1):
             return
         term = self.terms.within(self.op, self.combiner.term)
         if centre := self._centre_of(term):
-            self._replace(self._sum(self.terms.convert(term, self.type), [centre], Repair(centre=0)))
+            self._replace(self._squared_deviations(*centre))
         elif products := self._products(term):
-            self._replace(reduce(partial(self.terms.apply, "arith.addf"), map(self._finished, products)))
+            self._replace(self._added(list(map(self._finished, products))))
         elif self.others and self._is_late(term):  # row by row, it follows the reductions that it waits for
             self._replace(self._sum(self.terms.convert(term, self.type), [], None))
 
     def _products(self, term: Term) -> list[Product]:
         """Empty if there is no pivot to repair for, or no way to."""
-        reduced = frozenset(self.reduced)
-        factoring = Factoring(
-            self.terms, reduced, self._is_late, self._max_of, self._guarded_max_of, _may_round
-        )
         try:
-            products = factoring.products(term)
+            products = self.factoring.factored(term)
         except Unfactorable:
             return []
         return products if any(p.scale or p.shift for p in products) else []
@@ -122,8 +133,8 @@ class _Rewrite:
         found = guarded(unwidened(term.operands[1])) if term.kind == "arith.subf" else None
         return found if found and self.row.is_plain_max(found[0], term.operands[0]) else None
 
-    def _centre_of(self, term: Term) -> Term | None:
-        """The sum in `(y - sum(y) / n)^2`."""
+    def _centre_of(self, term: Term) -> tuple[Term, Term] | None:
+        """The `y` and the sum in `(y - sum(y) / n)^2`."""
         match term.kind, term.operands:
             case "arith.mulf", [left, right] if left is right:
                 deviation = left
@@ -139,7 +150,8 @@ class _Rewrite:
             or total.type is not self.type
         ):
             return None
-        return total if start_of(total) == 0 and self._divides_by_length(mean.kind, divisor) else None
+        is_mean = start_of(total) == 0 and self._divides_by_length(mean.kind, divisor)
+        return (deviation.operands[0], total) if is_mean else None
 
     def _divides_by_length(self, operation: str, operand: Term) -> bool:
         length = product(self.row.extents)
@@ -153,11 +165,36 @@ class _Rewrite:
 
     # Building
 
+    def _squared_deviations(self, value: Term, total: Term) -> Term:
+        """A running mean is rounded, so the deviations from it add up to a residual that repairs must know.
+
+        That is lost in the rounding of a 16-bit result, if the values have 16 bits too.
+        """
+        terms, type = self.terms, narrow_type(value)
+        deviation = terms.apply("arith.subf", value, terms.apply("arith.divf", total, self._length()))
+        square = terms.apply("arith.mulf", deviation, deviation)
+        if type and returns_to(self.op.result, type):
+            return self._sum(square, [total], Repair(centre=0, is_squared=True))
+        residual = self._sum(deviation, [total], Repair(centre=0))
+        return self._sum(square, [total, residual], Repair(centre=0, base=1, is_squared=True))
+
+    def _added(self, totals: Sequence[Term]) -> Term:
+        """By halves, so that the divergence of a distribution from itself is 0."""
+        if len(totals) == 1:
+            return totals[0]
+        middle = len(totals) // 2
+        return self.terms.apply("arith.addf", self._added(totals[:middle]), self._added(totals[middle:]))
+
     def _finished(self, found: Product) -> Term:
         terms = self.terms
         pivots = [found.scale] if found.scale else []
         scale = 0 if found.scale else None
-        weights = self._multiplied(found)
+        of_weights, of_shift = self._headroom(found)
+        factors = self._narrowed(found)
+        if factors:  # the first is a weight, if any is
+            factors.sort(key=lambda factor: found.scale not in set(factor.walk()))
+            factors[0] = self._scaled(factors[0], of_weights)
+        weights = self._multiplied(factors, found.guards)
         is_count = weights.constant == 1
         # A base has the rows of the sum that it repairs, so that the two can share a loop.
         rows = found.shift[1].loops if found.shift else frozenset()
@@ -167,10 +204,10 @@ class _Rewrite:
         if found.shift:
             difference, pivot = found.shift
             inputs = list(dict.fromkeys([*pivots, pivot, *[result] * (not is_count)]))
-            repair = Repair(
-                scale, shift=inputs.index(pivot), base=None if is_count else len(inputs) - 1, rate=found.rate
-            )
-            result = self._sum(self._multiplied(found, difference), inputs, repair)
+            base = None if is_count else len(inputs) - 1
+            repair = Repair(scale, inputs.index(pivot), base, rate=found.rate, unit=of_shift)
+            term = self._multiplied([*factors, self._scaled(difference, of_shift)], found.guards)
+            result, pivots = self._sum(term, inputs, repair), [pivot]
         zero = terms.constant(0, self.type)
         for name, operand in found.later:
             if operand is None:
@@ -183,30 +220,61 @@ class _Rewrite:
                 )
             else:
                 result = terms.apply(name, result, terms.convert(operand, self.type))
+        result = self._scaled(result, 1 / (of_weights * of_shift))
+        if found.guards:  # a row in which no term counts gives 0, whatever its max and its sums are
+            count = self._sum(self._multiplied([], found.guards), pivots, Repair(base=0) if pivots else None)
+            result = terms.apply("arith.select", terms.compare("oeq", count, zero), zero, result)
         return result
 
-    def _multiplied(self, found: Product, *more: Term) -> Term:
+    def _headroom(self, found: Product) -> tuple[float, float]:
+        """Powers of two for the weights and for the shift, such that a sum of finite terms stays finite.
+
+        Weights are larger before they are normalised, and may be on masked logits that are near the limit.
+        """
+        sides = [factor.loops.difference(self.reduced) for factor in found.factors]
+        is_matmul = any(first - second and second - first for first, second in combinations(sides, 2))
+        if is_matmul:
+            return 1, 1
+        unit = 1 / min(padded(product(self.row.extents)), _LONGEST_ROW)
+        if not all(_is_moderate(factor, found.scale) for factor in found.factors):
+            return unit, 1
+        is_bounded = not found.shift or found.shift[1] is found.scale  # as `exp(d) * d` is
+        return 1, unit if not is_bounded and (found.scale or any(found.scalings())) else 1
+
+    def _scaled(self, term: Term, number: float) -> Term:
+        if number == 1:
+            return term
+        wide = self.terms.convert(term, self.type)
+        return self.terms.apply("arith.mulf", wide, self.terms.constant(number, self.type))
+
+    def _multiplied(self, factors: Sequence[Term], guards: Sequence[Term]) -> Term:
         """Those that vary along the same loops are multiplied first, which leaves a contraction one."""
         alike: dict[frozenset[int], list[Term]] = {}
-        for factor in self._narrowed(found) + more:
+        for factor in factors:
             alike.setdefault(factor.loops, []).append(self.terms.convert(factor, self.type))
 
         def multiply(terms: Sequence[Term]) -> Term:
             return reduce(lambda a, b: self.terms.apply("arith.mulf", a, b), terms)
 
         term = multiply([multiply(group) for group in alike.values()] or [self.terms.constant(1, self.type)])
-        for guard in found.guards:
+        for guard in guards:
             term = self.terms.apply("arith.select", guard, term, self.terms.constant(0, self.type))
         return term
 
-    def _narrowed(self, found: Product) -> tuple[Term, ...]:
-        """Weights within (0, 1] take the 16-bit type of what they weigh, if the result returns to it."""
+    def _narrowed(self, found: Product) -> list[Term]:
+        """Weights within (0, 1] take the 16-bit type of what they weigh, if the result is rounded to it.
+
+        In f16 they would underflow under a max that none of them attains.
+        """
         if found.scale and len(found.factors) == 2 and contraction_of(self.op):
             weight, other = sorted(found.factors, key=lambda factor: found.scale not in set(factor.walk()))
             type = narrow_type(other) if weight.type is self.type else None
-            if type and returns_to(self.op.result, type) and _may_round(found, type):
-                return self.terms.convert(weight, type), other
-        return found.factors
+            is_in_range = type is not F16 or self.factoring.under(found.scale).is_attained()
+            if type and is_in_range and is_scaled_and_rounded(self.op.result, type):
+                return [self.terms.convert(weight, type), other]
+            if type and returns_to(self.op.result, type):
+                self.op.tags[SPLIT] = True
+        return list(found.factors)
 
     def _length(self) -> Term:
         length = self.builder.value(self.builder.materialize(product(self.row.extents)))
@@ -224,6 +292,8 @@ class _Rewrite:
             first = [*inputs, *self._ruler(term, self.reduced)]
             op = build_generic(self.builder, term, loops, self._zeros(kept), kept, "arith.addf", first)
             op.result.name = self.op.result.name
+            if SPLIT in self.op.tags:
+                op.tags[SPLIT] = True
             if repair:
                 self.repairs[op] = repair
             self._sums[term] = self.terms.leaf(op.result, list(map(dim, kept)))
@@ -277,21 +347,6 @@ class _Rewrite:
         return self.builder.empty(shape, like.element)
 
 
-def _may_round(found: Product, type: ScalarType) -> bool:
-    """Whether `exp(y - max)` may be rounded to `type` before it is scaled.
-
-    In f16 it would underflow if the max were that of something which the divisor leaves out.
-    """
-    if type is not F16 or not found.later:
-        return type.bits >= 16
-    assert found.scale is not None
-    start = start_of(found.scale)
-    divisors = [part for _, operand in found.later if operand for part in operand.walk()]
-    has_floor = start is None or start > _LOWEST_F16
-    return not found.guards and (not has_floor or any(_adds_a_sink(part, found.scale) for part in divisors))
-
-
-def _adds_a_sink(part: Term, pivot: Term) -> bool:
-    """Whether `part` is the max, or a sum that starts from a computed value."""
-    init = init_of(part)
-    return part is pivot or (init is not None and init.defined_by("linalg.generic") is not None)
+def _is_moderate(factor: Term, pivot: Term | None) -> bool:
+    """Whether it is a weight under `pivot`, or has at most the range of f16."""
+    return pivot in set(factor.walk()) or is_flag(factor) or unwidened(factor).type is F16

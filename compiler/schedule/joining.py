@@ -115,7 +115,7 @@ def _is_aligned(edge: _Edge, loops: LoopOf, setting: Setting) -> bool:
     if repair is None or len(roles) != 1 or roles[0] not in repair.inputs:
         return False
     has_base = repair.base is None or any(consumer.inputs[repair.base].op is node.op for node in loops)
-    if roles[0] == repair.shift and not has_base:
+    if roles[0] in (repair.shift, repair.centre) and not has_base:
         return False
     return (ours, theirs) in zip(producer.reduction_loops, consumer.reduction_loops, strict=True)
 

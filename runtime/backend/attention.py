@@ -11,7 +11,9 @@ from typing import Any
 import sympy
 import torch
 from torch.fx import Graph, Node
+from torch.utils.checkpoint import CheckpointPolicy
 
+from tilewright.compiler.analysis.contractions import MIN_DOT_SIZE
 from tilewright.runtime.backend.editing import Before, replace
 from tilewright.runtime.backend.matmuls import Attention, find_attention, operands
 from tilewright.runtime.backend.nodes import (
@@ -69,9 +71,37 @@ def shorten_row_sums(attention: Attention, forward: Collection[Node]) -> None:
             (values,) = transposed.all_input_nodes
             weights = frozenset((factors - Counter([product])).items())
             if result := attended.get((weights, _origin(values), shape_of(example(values)))):
+                if _is_narrow(result) and not _has_narrow_weights(terms, product):
+                    if hint(_row_length(terms)) <= MIN_DOT_SIZE:  # such a row's largest weight is rounded
+                        break
+                    result = _unrounded(result)
                 _replace_by_row_products(total, gradient, result)
                 product.meta[UNROUNDED] = True  # or the sum would no longer cancel against it
                 break
+
+
+def _is_narrow(node: Node) -> bool:
+    return example(node).is_floating_point() and bool(example(node).itemsize < 4)
+
+
+def _has_narrow_weights(terms: Node, product: Node) -> bool:
+    """Whether the sum reads weights that are rounded, and so is no more exact than a rounded `O`."""
+    weights = (node for node in terms.all_input_nodes if product not in _factors(node))
+    return any(_is_narrow(each) for node in weights for each in _copies(node))
+
+
+def _unrounded(product: Node) -> Node:
+    """The product in f32, which is saved: the gradient of a peaked row is a small difference from it."""
+    if UNROUNDED not in product.meta:
+        add, users = Before(product), list(product.users)
+        wide = add(aten._to_copy.default, product, dtype=torch.float32)
+        narrow = add(aten._to_copy.default, wide, dtype=example(product).dtype)
+        product.append(wide)
+        wide.append(narrow)
+        product.replace_all_uses_with(narrow, users.__contains__)
+        product.meta[UNROUNDED] = True
+        wide.meta.update(recompute=CheckpointPolicy.MUST_SAVE, ac_graph_id=0)
+    return next(iter(product.users))
 
 
 def _replace_by_row_products(total: Node, gradient: Node, result: Node) -> None:
@@ -100,14 +130,19 @@ def _has_size_of(node: Node, other: Node) -> bool:
     return is_tensor(other) and bool(sympy.expand(operator.sub(*counts)) == 0)
 
 
-def _origin(node: Node) -> Node:
-    """What has the same elements in the same order, but for rounding."""
+def _copies(node: Node) -> list[Node]:
+    """`node`, and back from it all that has the same elements in the same order, but for rounding."""
+    found = [node]
     while packet(node) in _SAME_ELEMENTS and example(node).is_floating_point():
         source = node.all_input_nodes[0]
         if not _has_size_of(node, source) or node.target is aten.view.dtype:
             break
-        node = source
-    return node
+        found.append(node := source)
+    return found
+
+
+def _origin(node: Node) -> Node:
+    return _copies(node)[-1]
 
 
 def _factors(value: Any) -> Counter[Any]:

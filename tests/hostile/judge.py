@@ -15,6 +15,7 @@ import tilewright as tw
 aten = torch.ops.aten
 MULTIPLE = 8  # of the worst error that op-by-op evaluation makes in the same row
 _SAMPLES = 4
+_F32_BITS, _SPLIT_BITS = 23, 17
 _FLUSHED = 1e-35  # a GPU may take a subnormal factor for zero
 _SUMS = (aten.sum, aten.mean, aten.mm, aten.bmm)
 _COMPOSITES = """
@@ -39,12 +40,16 @@ def _doubled(value):
 
 
 class _RoundingAtRandom(TorchDispatchMode):
-    """An exact result stays exact, and equal results of one op stay equal."""
+    """An exact result stays exact, and equal results of one op stay equal.
 
-    def __init__(self, seed):
+    It takes two freedoms of docs/rewrites.md in the backward pass: the factors of a matrix product have only
+    `product_bits`, and attention adds up `W * (G @ V.T)` as one sum, in any order.
+    """
+
+    def __init__(self, seed, product_bits):
         super().__init__()
-        self._rng = random.Random(seed)
-        self._cancellation = {}  # in the latest matrix product of each shape in the backward pass
+        self._rng, self._product_bits = random.Random(seed), product_bits
+        self._product_errors = {}  # relative, of the latest product of each shape
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}
@@ -60,22 +65,22 @@ class _RoundingAtRandom(TorchDispatchMode):
         for _ in range(2):
             hashed = (hashed ^ hashed >> 31) * (self._rng.getrandbits(62) | 1)
         if op.overloadpacket in _SUMS:  # in any order, in f32
-            exact = exact + self._sizes(op, args, kwargs, exact) * 2.0**-23 * (hashed << 8).double() / 2**63
+            exact = exact + self._error_of_sum(op, args, kwargs, exact) * (hashed << 8).double() / 2**63
             result = exact.to(result.dtype)
         other = result.nextafter(torch.where(exact > result, torch.inf, -torch.inf).to(result.dtype))
         return torch.where(
             (hashed < 0) & (result != exact) & (result != 0) & result.isfinite(), other, result
         )
 
-    def _sizes(self, op, args, kwargs, exact):
-        """Of a sum's terms. Attention's backward pass adds up `W * (G @ V.T)` as one sum, in any order."""
+    def _error_of_sum(self, op, args, kwargs, exact):
         first, *rest = (arg.abs() if _is_float(arg) else arg for arg in args)
         if op.overloadpacket is aten.sum:
-            return op(first * self._cancellation.get(first.shape, 1), *rest, **kwargs)
-        sizes = op(first, *rest, **kwargs)
-        if op.overloadpacket is not aten.mean and not torch.is_grad_enabled():
-            self._cancellation[exact.shape] = (sizes / exact.abs()).nan_to_num(1, 1)
-        return sizes
+            return op(first * self._product_errors.get(first.shape, 2.0**-_F32_BITS), *rest, **kwargs)
+        if op.overloadpacket is aten.mean or torch.is_grad_enabled():
+            return op(first, *rest, **kwargs) * 2.0**-_F32_BITS
+        error = op(first, *rest, **kwargs) * 2.0**-self._product_bits
+        self._product_errors[exact.shape] = (error / exact.abs()).nan_to_num(0, 0)
+        return error
 
 
 def compiled(function, args, route, target=None):
@@ -110,8 +115,9 @@ def judge(
         gradient = gradient.to(like.dtype)
     exact = _step(in_f64 or function, tree_map(_doubled, list(args)), gradient)
     samples = [_step(function, args, gradient)]
+    may_split = route == "export" and args[0].itemsize == 2 and samples[0][0].itemsize == 2
     for seed in range(_SAMPLES):
-        with _RoundingAtRandom(seed):
+        with _RoundingAtRandom(seed, _SPLIT_BITS if may_split else _F32_BITS):
             samples.append(_step(sampled or function, args, gradient))
     moved = [arg.to(device) for arg in args]
     found = _step(compiled(function, moved, route, target), moved, gradient)

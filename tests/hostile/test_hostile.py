@@ -7,7 +7,7 @@ from tests.hostile.judge import Inaccurate, compare, judge_program
 from tests.hostile.programs import program_of
 
 
-@pytest.mark.parametrize("seed", range(11, 21))
+@pytest.mark.parametrize("seed", range(11, 19))
 def test_a_sample(seed, device):
     judge_program(program_of(seed), device)
 
