@@ -8,7 +8,7 @@ from typing import Any
 from tilewright.compiler.diagnostics import Error
 from tilewright.compiler.ir.ops import Function
 from tilewright.runtime.arguments import checked_arguments, device_of
-from tilewright.runtime.compare import compare_results
+from tilewright.runtime.compare import Expected
 from tilewright.runtime.kernel import Kernel
 from tilewright.runtime.reference import evaluate
 
@@ -17,11 +17,11 @@ def bisect(kernel: Kernel, args: Sequence[Any], passed: Callable[[str], None]) -
     """Raise an error that names the first pass to change the results. `passed` is told of the others."""
     values = checked_arguments(kernel.function, args)
     device = device_of(values)
-    expected = evaluate(kernel.function, values, device)
+    expected = Expected(kernel.function, values, device)
 
     def check(name: str, function: Function) -> None:
         try:
-            compare_results(evaluate(function, values, device), expected, kernel.function)
+            expected.check(evaluate(function, values, device))
         except Error as error:
             raise Error(f"the results first change after {name}: {error.message}", error.at) from None
         passed(name)

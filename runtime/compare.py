@@ -1,27 +1,31 @@
-"""Compares a kernel's results with the reference's, within what reordering and fast arithmetic explain."""
+"""Compares a kernel's results with the reference's, within the program's own rounding error."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from tilewright.compiler.diagnostics import Error
-from tilewright.compiler.ir.core import Op
+from tilewright.compiler.diagnostics import Error, ExecutionError
 from tilewright.compiler.ir.ops import Function
 from tilewright.compiler.ir.scalar_table import SMALLEST_NORMAL
-from tilewright.compiler.ir.types import BF16, F8E4M3FN, F8E5M2, F16, F32, F64, ScalarType
-from tilewright.runtime.reference import Argument
+from tilewright.compiler.ir.types import F32, ScalarType
+from tilewright.runtime.reference import Argument, evaluate
 from tilewright.runtime.reference.arithmetic import dtype_of
-from tilewright.runtime.reference.frame import ops_reached, spelled
+from tilewright.runtime.reference.frame import spelled
+from tilewright.runtime.reference.freedoms import Freedoms
+from tilewright.runtime.reference.perturbation import Perturbation
+from tilewright.runtime.reference.rounding import Rounding
+from tilewright.runtime.warm_calls import allows_tf32
 
-TOLERANCES = {F64: 1e-11, F32: 3e-4, F16: 2.0**-7, BF16: 2.0**-5, F8E4M3FN: 2.0**-3, F8E5M2: 2.0**-2}
-"""An element may be off by this much of its size plus the median size of its result's nonzero elements."""
+SAMPLES = 40
+"""The most perturbed evaluations. A value at a step crosses it in about every other one."""
 
-_TF32_TOLERANCE = TOLERANCES[F16]  # the two have the same precision
+_MARGIN = 1.5  # below 2, so that an element that may move by one step may not move by two
 _PIECE = 2**20  # elements at a time, since comparing them takes many times their memory
 
 
@@ -29,60 +33,123 @@ class MismatchError(Error):
     """A kernel and the reference disagree."""
 
 
-@dataclass(frozen=True)
-class Comparison:
-    """The element that came closest to its tolerance. All fields are 0 if the results are identical."""
+class Expected:
+    """The reference's results for some arguments, and a check of others against them."""
 
-    error: float = 0.0
-    tolerance: float = 0.0
-    result: int = 0
-    index: tuple[int, ...] = ()
+    def __init__(
+        self, function: Function, args: Sequence[Argument], device: torch.device | str = "cpu"
+    ) -> None:
+        self._function, self._args, self._device, self._rounding = function, args, device, Rounding()
+        self.results = self._evaluate(self._rounding)
 
-    @property
-    def ratio(self) -> float:
-        return self.error and (self.error / self.tolerance if self.tolerance else math.inf)
+    def check(self, actual: Sequence[Argument]) -> None:
+        """Raise `MismatchError` unless each element is about as close as some perturbed evaluation puts it.
+
+        Evaluations stop once every element is accounted for, so equal results need none.
+        """
+        function, span = self._function, self._function.body.terminator.span
+        if len(actual) != len(self.results):
+            raise MismatchError(f"the kernel gave {len(actual)} results, the reference {len(self.results)}")
+        doubts = {}
+        for position, (got, want) in enumerate(zip(actual, self.results, strict=True)):
+            if _described(got) != _described(want):
+                message = f"is {_described(got)}, but the reference gives {_described(want)}"
+                raise MismatchError(f"result {position} of @{function.symbol} {message}", span)
+            if doubt := _Doubt(got, want, function.returned[position].element):
+                doubts[position] = doubt
+        for seed in range(SAMPLES):
+            if not doubts:
+                return
+            self._allow_for(seed, doubts)
+            doubts = {position: doubt for position, doubt in doubts.items() if doubt}
+        for position, doubt in doubts.items():
+            raise MismatchError(f"result {position} of @{function.symbol} {doubt}", span)
+
+    def _allow_for(self, seed: int, doubts: dict[int, _Doubt]) -> None:
+        try:
+            sample = self._evaluate(Perturbation(self._freedoms, seed, allows_tf32(), self._rounding.trips))
+        except ExecutionError:  # the errors moved an index out of range, or failed an assert
+            return
+        for position, doubt in doubts.items():
+            doubt.allow_for(_as_tensor(sample[position]))
+
+    def _evaluate(self, rounding: Rounding) -> list[Argument]:
+        with torch.no_grad():
+            return evaluate(self._function, self._args, self._device, rounding)
+
+    @cached_property
+    def _freedoms(self) -> Freedoms:
+        return Freedoms(self._function)
+
+
+class _Suspects(NamedTuple):
+    """Elements of one piece of a result."""
+
+    offsets: Tensor
+    centres: Tensor  # the reference's, or where that is not finite, a perturbed evaluation's that is
+    allowed: Tensor  # how far from those they may be
+
+
+class _Doubt:
+    """The elements of one result that are further from the reference's than is allowed so far."""
+
+    def __init__(self, got: Argument, want: Argument, type: ScalarType) -> None:
+        self._want, self._type = _as_tensor(want), type
+        self._got = _as_tensor(got).to(self._want.device).flatten()
+        self._pieces: dict[int, _Suspects] = {}  # by their first element
+        least = SMALLEST_NORMAL[F32] if type.widened is F32 else 0  # a GPU may flush subnormal results
+        for start in range(0, len(self._got), _PIECE):
+            mine, theirs = self._piece(self._got, start), self._piece(self._want, start)
+            errors = self._distances(mine, theirs)
+            if len(offsets := (errors > least).nonzero().flatten().int()):
+                self._pieces[start] = _Suspects(
+                    offsets, theirs[offsets], errors.new_full(offsets.shape, least)
+                )
+
+    def __bool__(self) -> bool:
+        return bool(self._pieces)
 
     def __str__(self) -> str:
-        return f"worst error {self.error:.2g}, of {self.tolerance:.2g} allowed" if self.error else "identical"
+        _, position, allowed = max(map(self._worst_in, self._pieces), key=lambda worst: worst[0])
+        index = tuple(map(int, torch.unravel_index(torch.tensor(position), self._want.shape)))
+        count = sum(len(suspects.offsets) for suspects in self._pieces.values())
+        return (
+            f"differs from the reference{f' at {list(index)}' if index else ''}: "
+            f"{self._got[position].item()} against {self._want[index].item()}, where {allowed:.2g} is "
+            f"allowed; {count} of {len(self._got)} elements differ"
+        )
 
+    def allow_for(self, sample: Tensor) -> None:
+        """An infinity or a NaN in `sample` excuses only its like."""
+        if sample.shape != self._want.shape:
+            return
+        for start, (offsets, centres, allowed) in list(self._pieces.items()):
+            mine, drawn = self._piece(self._got, start)[offsets], self._piece(sample, start)[offsets]
+            centres = centres.where(centres.isfinite(), drawn)
+            moved = self._distances(drawn, centres).nan_to_num_(posinf=0)
+            allowed = allowed.maximum(moved.mul_(_MARGIN).nan_to_num_())
+            left = (self._distances(mine, centres) > allowed) & (self._distances(mine, drawn) > 0)
+            self._pieces[start] = _Suspects(offsets[left], centres[left], allowed[left])
+            if not left.any():
+                del self._pieces[start]
 
-def compare_results(
-    actual: Sequence[Argument], expected: Sequence[Argument], function: Function
-) -> Comparison:
-    """Raise `MismatchError` unless integers, NaNs and infinities are equal, and other floats close."""
-    if len(actual) != len(expected):
-        raise MismatchError(f"the kernel gave {len(actual)} results, the reference {len(expected)}")
-    narrowest = max((TOLERANCES[type] for type in _rounded_to(function)), default=0.0)
-    worst = Comparison()
-    for position, (value, got, want) in enumerate(zip(function.returned, actual, expected, strict=True)):
-        name = f"result {position} of @{function.symbol}"
-        if _described(got) != _described(want):
-            message = f"{name} is {_described(got)}, but the reference gives {_described(want)}"
-            raise MismatchError(message, function.body.terminator.span)
-        want = _as_tensor(want)
-        got = _as_tensor(got).to(want.device)
-        found, differing = _worst_element(got, want, value.element, narrowest)
-        if differing:
-            index = found.index
-            message = (
-                f"{name} differs from the reference{f' at {list(index)}' if index else ''}: "
-                f"{got[index].item()} against {want[index].item()}, where {found.tolerance:.2g} is "
-                f"allowed; {differing} of {want.numel()} elements differ"
-            )
-            raise MismatchError(message, function.body.terminator.span)
-        if found.ratio > worst.ratio:
-            worst = replace(found, result=position)
-    return worst
+    def _worst_in(self, start: int) -> tuple[float, int, float]:
+        """An element's error over its bound, its position, and the bound."""
+        offsets, centres, allowed = self._pieces[start]
+        errors = self._distances(self._piece(self._got, start)[offsets], centres)
+        excess = errors.double() / allowed.double().clamp(min=1e-100)
+        at = excess.argmax()
+        return float(excess[at]), start + int(offsets[at]), float(allowed[at])
 
+    def _piece(self, result: Tensor, start: int) -> Tensor:
+        return result.flatten()[start : start + _PIECE].to(dtype_of(self._type.widened))
 
-def _rounded_to(function: Op) -> Iterator[ScalarType]:
-    """The float types of the values that a function computes. Reading or moving a narrow one is exact."""
-    for op in ops_reached([function]):
-        if (
-            op.name.startswith(("arith.", "math.", "linalg.softmax", "tm_tensor.attention"))
-            and op.name != "arith.constant"
-        ):
-            yield from (result.element for result in op.results if result.element.is_float)
+    def _distances(self, a: Tensor, b: Tensor) -> Tensor:
+        """0 between equal elements or two NaNs, and otherwise infinite if one of them is not finite."""
+        if not self._type.is_float:
+            return (a.double() - b.double()).abs_().clamp_(min=1).masked_fill_(a == b, 0)
+        distances = (a - b).abs_().nan_to_num_(nan=math.inf, posinf=math.inf)
+        return distances.masked_fill_((a == b) | (a.isnan() & b.isnan()), 0)
 
 
 def _described(value: Argument) -> str:
@@ -93,43 +160,3 @@ def _described(value: Argument) -> str:
 
 def _as_tensor(value: Argument) -> Tensor:
     return torch.as_tensor(value, dtype=torch.float64 if isinstance(value, float) else None).detach()
-
-
-def _worst_element(got: Tensor, want: Tensor, type: ScalarType, tolerance: float) -> tuple[Comparison, int]:
-    """And the number of elements that are too far off."""
-    if want.is_cuda and type is not F64 and torch.get_float32_matmul_precision() != "highest":
-        tolerance = max(tolerance, _TF32_TOLERANCE)
-    worst, differing, slack = Comparison(), 0, None
-    for number, (mine, theirs) in enumerate(zip(_pieces(got, type), _pieces(want, type), strict=True)):
-        if torch.equal(mine, theirs):
-            continue
-        same = (mine == theirs) | (mine.isnan() & theirs.isnan())
-        if type.is_float:
-            slack = slack or _slack(want, type, tolerance)
-            error = (mine - theirs).abs_().nan_to_num_(nan=math.inf, posinf=math.inf).masked_fill_(same, 0)
-            allowed = tolerance * _sizes(theirs) + slack
-        else:
-            error, allowed = (~same).float(), torch.zeros(same.shape, device=same.device)
-        excess = (error / allowed).masked_fill_(same, 0)
-        differing, at = differing + int((excess > 1).sum()), excess.argmax()
-        index = tuple(map(int, torch.unravel_index(at + number * _PIECE, want.shape)))
-        found = Comparison(float(error[at]), float(allowed[at]), index=index)
-        worst = found if found.ratio > worst.ratio else worst
-    return worst, differing
-
-
-def _pieces(tensor: Tensor, type: ScalarType) -> Iterator[Tensor]:
-    return (piece.to(dtype_of(type.widened)) for piece in torch.split(tensor.flatten(), _PIECE))
-
-
-def _sizes(floats: Tensor) -> Tensor:
-    return floats.abs().nan_to_num_(nan=0, posinf=0)
-
-
-def _slack(want: Tensor, type: ScalarType, tolerance: float) -> float:
-    """How far off even an element of 0 may be."""
-    sizes = _sizes(want.to(dtype_of(type.widened)))
-    # A sum that cancels carries the rounding of its terms, which the result's typical size stands in for.
-    typical = float(sizes.masked_fill_(sizes == 0, math.nan).nanmedian().nan_to_num())
-    # A GPU's fast instructions flush subnormal results to zero.
-    return tolerance * typical + max(SMALLEST_NORMAL[type.widened], SMALLEST_NORMAL[type] * tolerance)

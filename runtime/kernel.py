@@ -27,7 +27,7 @@ from tilewright.runtime.arguments import (
 )
 from tilewright.runtime.autograd import Gradient, differentiated
 from tilewright.runtime.cache import digest
-from tilewright.runtime.compare import compare_results
+from tilewright.runtime.compare import Expected
 from tilewright.runtime.compilation import Compilation, known_target
 from tilewright.runtime.launch import Host, target_of
 from tilewright.runtime.operators import operator_of
@@ -165,13 +165,14 @@ class Kernel:
 
     def reference(self, *args: Any) -> Any:
         """What the program means: its IR as written, evaluated with torch ops that autograd can follow."""
-        return self._returned(self._evaluate(args))
+        values = checked_arguments(self.function, args)
+        return self._returned(evaluate(self.function, values, device_of(values)))
 
     def check(self, *args: Any) -> Any:
         """Call the kernel, and raise `tw.Error`, naming the worst element, if `reference` disagrees."""
         results = self.results(args)
-        with torch.no_grad():
-            compare_results(results, self._evaluate(args), self.function)
+        values = checked_arguments(self.function, args)
+        Expected(self.function, values, device_of(values)).check(results)
         return self._returned(results)
 
     def explain(self, *args: Any, target: str | None = None) -> Report:
@@ -225,10 +226,6 @@ class Kernel:
     def _converting(self, host: Host) -> Host:
         """For tensors that kernels cannot take as they are: unsigned, or lazily negated."""
         return lambda *args, device: host(*checked_arguments(self.function, args), device=device)
-
-    def _evaluate(self, args: Sequence[Any]) -> Sequence[Any]:
-        values = checked_arguments(self.function, args)
-        return evaluate(self.function, values, device_of(values))
 
     def _listed(self, returned: Any) -> list[Any]:
         """What the op returns, as a list of results."""

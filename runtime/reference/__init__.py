@@ -19,6 +19,7 @@ from tilewright.compiler.ir.ops import Function, Structured
 from tilewright.runtime.reference import control, packing, scalars, sorts, structured, tensors, tm_tensor
 from tilewright.runtime.reference.arithmetic import convert, dtype_of
 from tilewright.runtime.reference.frame import Frame, Handler, check_type, writable
+from tilewright.runtime.reference.rounding import Rounding
 
 Argument = Tensor | int | float | bool
 
@@ -34,10 +35,13 @@ _HANDLERS = (
 
 
 def evaluate(
-    function: Function, args: Sequence[Argument], device: torch.device | str = "cpu"
+    function: Function,
+    args: Sequence[Argument],
+    device: torch.device | str = "cpu",
+    rounding: Rounding | None = None,
 ) -> list[Argument]:
     """The function's results: new contiguous tensors on `device`, and Python scalars."""
-    frame = Frame(torch.device(device), _handler_of)
+    frame = Frame(torch.device(device), _handler_of, rounding or Rounding())
     # Not a list, which would keep each widened copy to the end.
     held = (_held(function, value, arg, frame.device) for value, arg in zip(function.args, args, strict=True))
     return list(map(_returned, function.returned, frame.run(function.body, held)))

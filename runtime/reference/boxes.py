@@ -83,10 +83,10 @@ class Access:
         else:
             self._view(tensor, box).copy_(elements)
 
-    def add(self, frame: Frame, tensor: Tensor, box: Box, terms: Tensor) -> None:
-        """Every iteration's term, however many of them meet in one element."""
+    def added(self, frame: Frame, tensor: Tensor, box: Box, terms: Tensor) -> Tensor:
+        """`tensor` plus every iteration's term, however many of them meet in one element."""
         indices = tuple(index.expand(shape_of(box)) for index in self._indices(frame, box))
-        tensor.index_put_(indices, terms.expand(shape_of(box)), accumulate=True)
+        return tensor.index_put(indices, terms, accumulate=True)
 
     def is_injective(self, frame: Frame, tensor: Tensor, box: Box) -> bool:
         """Whether no two iterations in `box` touch one element."""

@@ -60,6 +60,7 @@ def _while(frame: Frame, op: Op, operands: Sequence[Tensor]) -> list[Tensor]:
     """The first value that it carries says whether to go on."""
     carried, giver = list(operands), op
     while (running := frame.among_active(carried[0])).any():
+        frame = replace(frame, rounding=frame.rounding.for_next_trip())
         frame.hand_over(giver, op.body.args)
         if running.all():
             carried = frame.run(op.body, carried)

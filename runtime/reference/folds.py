@@ -14,7 +14,8 @@ from tilewright.compiler.ir.ops import Structured
 from tilewright.compiler.ir.scalar_ops import SCALAR_OPS
 from tilewright.compiler.ir.types import I1, I8, ScalarType
 from tilewright.runtime.reference.arithmetic import combine
-from tilewright.runtime.reference.boxes import Box
+from tilewright.runtime.reference.boxes import Box, volume
+from tilewright.runtime.reference.rounding import Reduction, Rounding
 
 _SUBTRACTS_A_SUM = {"arith.subf": "arith.addf", "arith.subi": "arith.addi"}
 # A tree of pairs would be slower, and give tied terms unequal gradients.
@@ -26,21 +27,34 @@ class Fold:
     """`accumulator = step(accumulator, term)`. A sum of products holds two factors in place of its term."""
 
     step: str
-    type: ScalarType
+    total: Value  # the step's result
     factors: Sequence[Value]
     footprints: Sequence[Sequence[int]]  # the loops that each factor is spread over
     kept: Sequence[int]  # the result's loops
     scatters: bool = False  # iterations that differ in those may still meet, as in a transposed convolution
 
-    def update(self, accumulator: Tensor, factors: Sequence[Tensor], box: Box) -> Tensor:
-        spread = [_spread(factor, loops, box) for factor, loops in zip(factors, self.footprints, strict=True)]
-        total = self._pairwise(spread[0]) if len(spread) == 1 else self._contracted(spread)
-        return combine(self.step, self.type, accumulator, total)
+    @property
+    def type(self) -> ScalarType:
+        return self.total.element
 
-    def each_step(self, accumulator: Tensor, terms: Tensor, loop: int) -> Tensor:
+    def update(self, rounding: Rounding, accumulator: Tensor, factors: Sequence[Tensor], box: Box) -> Tensor:
+        def reduce(*spread: Tensor) -> Tensor:
+            total = self._pairwise(spread[0]) if len(spread) == 1 else self._contracted(spread)
+            return combine(self.step, self.type, accumulator, total)
+
+        spread = [_spread(factor, loops, box) for factor, loops in zip(factors, self.footprints, strict=True)]
+        count = volume(box, set(range(len(box))).difference(self.kept))
+        is_matmul = all(set(self.kept).difference(loops) for loops in self.footprints)
+        return rounding.reduced(Reduction(self.step, self.total, count, is_matmul), spread, reduce)
+
+    def each_step(self, rounding: Rounding, accumulator: Tensor, terms: Tensor, loop: int) -> Tensor:
         """What the accumulator holds after each iteration of `loop`."""
-        name = _SUBTRACTS_A_SUM.get(self.step, self.step)
-        return combine(self.step, self.type, accumulator, running_totals(name, self.type, terms, loop))
+
+        def scan(terms: Tensor) -> Tensor:
+            name = _SUBTRACTS_A_SUM.get(self.step, self.step)
+            return combine(self.step, self.type, accumulator, running_totals(name, self.type, terms, loop))
+
+        return rounding.reduced(Reduction(self.step, self.total, terms.shape[loop]), [terms], scan)
 
     def _pairwise(self, terms: Tensor) -> Tensor:
         name = _SUBTRACTS_A_SUM.get(self.step, self.step)
@@ -96,7 +110,7 @@ def find_fold(op: Structured, result: int, may_contract: bool = True) -> Fold | 
     if not (subtracts or SCALAR_OPS[step.name].identity):
         return None
     term, kept = step.operands[1 - step.operands.index(accumulator)], sorted(map.dims())
-    fold = Fold(step.name, term.element, [term], [range(op.num_loops)], kept)
+    fold = Fold(step.name, step.result, [term], [range(op.num_loops)], kept)
     varying = [index.dim for index in map.results if index.dims()]  # a kept dimension of size 1 has no loop
     if None in varying or len(set(varying)) < len(varying):
         return replace(fold, scatters=True) if is_plain_sum(step.name, term.element) else None

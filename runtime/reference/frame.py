@@ -21,6 +21,7 @@ from tilewright.compiler.ir.ops import Forall, Structured, has_effects
 from tilewright.compiler.syntax.module import lookup
 from tilewright.runtime.reference.arithmetic import dtype_of
 from tilewright.runtime.reference.last_uses import is_last_use
+from tilewright.runtime.reference.rounding import Rounding
 
 T = TypeVar("T")
 Handler = Callable[["Frame", Any, Sequence[Tensor]], Sequence[Tensor]]
@@ -84,6 +85,7 @@ class Code:
 class Frame:
     device: torch.device
     handler_of: Callable[[Op], Handler]
+    rounding: Rounding
     values: dict[Value, Tensor] = field(default_factory=dict)
     cache: dict[Hashable, Any] = field(default_factory=dict)
     unshared: set[Value] = field(default_factory=set)  # no other value holds their memory

@@ -15,7 +15,7 @@ from tilewright.compiler.ir.affine import Atom, Call, Dim, Expr, Symbol
 from tilewright.compiler.ir.attributes import Dense
 from tilewright.compiler.ir.core import Op
 from tilewright.compiler.ir.scalar_ops import SCALAR_OPS
-from tilewright.runtime.reference.arithmetic import compute, dtype_of
+from tilewright.runtime.reference.arithmetic import dtype_of
 from tilewright.runtime.reference.frame import Frame, Handler, check_sizes
 
 
@@ -34,12 +34,12 @@ def _constant(frame: Frame, op: Op, _: Sequence[Tensor]) -> list[Tensor]:
     return [frame.cached(op, decode)]
 
 
-def _scalar_op(_: Frame, op: Op, operands: Sequence[Tensor]) -> list[Tensor]:
+def _scalar_op(frame: Frame, op: Op, operands: Sequence[Tensor]) -> list[Tensor]:
     if op.results[0].is_tensor:
         for value, operand in zip(op.operands, operands, strict=True):
             if value.is_tensor:
                 check_sizes(op, value, operand.shape, operands[-1].shape)
-    return compute(op, operands)
+    return frame.rounding.scalar(op, operands)
 
 
 def evaluate_affine(frame: Frame, op: Op, expr: Expr, inputs: Sequence[Tensor], num_dims: int) -> Tensor:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from tilewright.compiler.ir.ops import Structured
 from tilewright.runtime.reference import boxes
 from tilewright.runtime.reference.arithmetic import bits_of
 from tilewright.runtime.reference.boxes import (
+    Access,
     Box,
     iteration_space,
     narrowed,
@@ -23,6 +25,7 @@ from tilewright.runtime.reference.boxes import (
 from tilewright.runtime.reference.folds import Fold
 from tilewright.runtime.reference.frame import Code, Frame, Handler, check_sizes, writable
 from tilewright.runtime.reference.plans import Plan
+from tilewright.runtime.reference.rounding import Reduction
 from tilewright.runtime.reference.selections import Selection
 
 
@@ -48,10 +51,16 @@ class _Nest:
                 if (fold := folds.get(r)) is None:
                     access.write(self.frame, result, box, next(outputs))
                 elif fold.scatters:
-                    access.add(self.frame, result, box, next(outputs))
+                    self._scatter(fold, access, result, box, next(outputs))
                 else:
                     factors = [next(outputs) for _ in fold.factors]
-                    access.write(self.frame, result, box, fold.update(args[position], factors, box))
+                    updated = fold.update(self.frame.rounding, args[position], factors, box)
+                    access.write(self.frame, result, box, updated)
+
+    def _scatter(self, fold: Fold, access: Access, result: Tensor, box: Box, terms: Tensor) -> None:
+        reduction = Reduction(fold.step, fold.total, -(-volume(box, self.loops) // max(1, result.numel())))
+        added = partial(access.added, self.frame, result, box)
+        result.copy_(self.frame.rounding.reduced(reduction, [terms.expand(shape_of(box))], added))
 
     def in_order(self, box: Box) -> None:
         """Peel the outermost loop that revisits elements, until what is left touches each only once."""
@@ -100,8 +109,9 @@ class _Nest:
 
     def _deciding_steps(self, selection: Selection, box: Box, loop: int) -> None:
         """Run the body on a few steps, which each row chooses for itself."""
-        terms = self._body(selection.code, box, self._read(box))[0].expand(shape_of(box))
-        for step in selection.deciding_steps(terms, loop):
+        terms = self._body(selection.code, box, self._read(box))[0]
+        terms = self.frame.rounding.read(terms, selection.code.outputs[0].element)
+        for step in selection.deciding_steps(terms.expand(shape_of(box)), loop):
             args = [a if a.shape[loop] == 1 else a.take_along_dim(step, loop) for a in self._read(box)]
             one = narrowed(box, loop, box[loop][:1])
             updates = self._body(self.plan.code, one, args, {loop: step + box[loop].start})
@@ -116,7 +126,7 @@ class _Nest:
     def _all_steps_at_once(self, fold: Fold, total: int, code: Code, box: Box, loop: int) -> None:
         args = self._read(box)
         terms = self._body(code, box, args)[0].expand(shape_of(box))
-        steps = fold.each_step(args[self.plan.op.num_inputs + total], terms, loop)
+        steps = fold.each_step(self.frame.rounding, args[self.plan.op.num_inputs + total], terms, loop)
         last = steps.narrow(loop, -1, 1)
         self._write(box, [steps if loop in access.loops else last for _, access, _ in self.writes])
 
@@ -185,10 +195,10 @@ def _index(frame: Frame, op: Op, _: Sequence[Tensor]) -> list[Tensor]:
     return [frame.loop_index(op.attrs["dim"])]
 
 
-def _softmax(_: Frame, op: Op, operands: Sequence[Tensor]) -> list[Tensor]:
+def _softmax(frame: Frame, op: Op, operands: Sequence[Tensor]) -> list[Tensor]:
     source, init = operands
     check_sizes(op, op.operands[1], init.shape, source.shape)
-    return [torch.softmax(source, op.attrs["dimension"]).to(init.dtype)]
+    return [frame.rounding.softmax(source, op.attrs["dimension"], op.operands[0].element).to(init.dtype)]
 
 
 HANDLERS: dict[str, Handler] = {"linalg.index": _index, "linalg.softmax": _softmax}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from tilewright.compiler.ir.core import Block, Op
 from tilewright.compiler.ir.scalar_ops import SCALAR_OPS
 from tilewright.runtime.reference.folds import is_plain_sum, running_totals
 from tilewright.runtime.reference.frame import Frame, Handler, check_indices, check_sizes, writable
+from tilewright.runtime.reference.rounding import Reduction
 
 
 def _attention(frame: Frame, op: Op, operands: Sequence[Tensor]) -> list[Tensor]:
@@ -21,11 +23,21 @@ def _attention(frame: Frame, op: Op, operands: Sequence[Tensor]) -> list[Tensor]
     for operand, tensor, sizes in zip(op.operands[1:], operands[1:], expected, strict=True):
         check_sizes(op, operand, tensor.shape, [*batch, *sizes])
     scale = op.attrs.get("scale", depth**-0.5 if depth else torch.inf)
-    scores = query.double() @ key.double().mT * scale
+    rounding, type = frame.rounding, op.operands[0].element
+
+    def product(left: Tensor, right: Tensor) -> Tensor:
+        reduction = Reduction("arith.addf", op.result, left.shape[-1], is_matmul=True, held_in=type.widened)
+        return rounding.reduced(reduction, [left.double(), right.double()], torch.matmul)
+
+    scores = product(query, key.mT) * scale
     for mask in masks:
-        scores = scores + mask if mask.is_floating_point() else scores.where(mask, -torch.inf)
+        if mask.is_floating_point():
+            bias = Reduction("arith.addf", op.result, 1, held_in=type.widened)
+            scores = rounding.reduced(bias, [rounding.read(mask, op.operands[3].element)], scores.add)
+        else:
+            scores = scores.where(mask, -torch.inf)
     sees_nothing = (scores == -torch.inf).all(-1, keepdim=True)
-    attended = scores.masked_fill(sees_nothing, 0).softmax(-1) @ value.double()
+    attended = product(rounding.softmax(scores.masked_fill(sees_nothing, 0), -1, type.widened), value)
     return [attended.masked_fill(sees_nothing, 0).to(init.dtype)]
 
 
@@ -47,7 +59,8 @@ def _scan(frame: Frame, op: Op, operands: Sequence[Tensor]) -> list[Tensor]:
         return [output, accumulator]
     lines = writable(lines) if op.attrs["inclusive"] else torch.cat([accumulator[None], lines[:-1]])
     if name := _combiner(op.body):
-        lines = running_totals(name, op.operands[0].element, lines, 0)
+        scan = partial(running_totals, name, op.operands[0].element, dim=0)
+        lines = frame.rounding.reduced(Reduction(name, op.results[0], len(lines)), [lines], scan)
     else:
         for i in range(1, len(lines)):
             pair = [lines[i - 1].clone(), lines[i].clone()]
@@ -71,8 +84,10 @@ def _scatter(frame: Frame, op: Op, operands: Sequence[Tensor]) -> list[Tensor]:
     for index, stride in zip(target, result.stride(), strict=True):
         offsets = offsets + index * stride
     offsets, elements, flat = offsets.expand(updates.shape).flatten(), updates.flatten(), result.view(-1)
-    if is_plain_sum(_combiner(op.body), op.result.element):
-        flat.index_put_((offsets,), elements, accumulate=True)
+    if is_plain_sum(name := _combiner(op.body), op.result.element):
+        touched, places, counts = torch.unique(offsets, return_inverse=True, return_counts=True)
+        add = partial(flat[touched].index_put, (places,), accumulate=True)
+        flat[touched] = frame.rounding.reduced(Reduction(name, op.result, int(counts.max())), [elements], add)
         return [result]
     for turn in _turns(offsets):
         at = offsets[turn]

@@ -17,7 +17,7 @@ from tilewright.compiler.ir.verifier import verify
 from tilewright.compiler.passes.registry import PASSES
 from tilewright.compiler.schedule.target import target_named
 from tilewright.compiler.syntax.parser import parse
-from tilewright.runtime.compare import compare_results
+from tilewright.runtime.compare import Expected
 from tilewright.runtime.compilation import Compilation
 from tilewright.runtime.launch import Constants, LoadedProgram
 from tilewright.runtime.reference import evaluate
@@ -67,9 +67,8 @@ class Case:
         # Where it can, the reference stays on the CPU, so that a GPU's failure has the same input there.
         self._home = CPU if HUGE not in text else _META if device == CPU else device
         self.args = arguments_of(text, self._home)
-        self._expected = (
-            [] if self._home == _META else evaluate(self.compilation.original, self.args, self._home)
-        )
+        if self._home != _META:
+            self._expected = Expected(self.compilation.original, self.args, self._home)
 
     def perform(self, checks: list[Check]) -> None:
         for _ in self.performing(checks):
@@ -124,7 +123,8 @@ class Case:
 
     def upstream(self, _: str) -> None:
         """Compare the reference with upstream MLIR."""
-        self._compare(upstream_results(self._text, self.compilation.original, self.args, self._expected))
+        like = [] if self._home == _META else self._expected.results
+        self._compare(upstream_results(self._text, self.compilation.original, self.args, like))
 
     def _check_after(self, name: str, function) -> None:
         try:
@@ -142,13 +142,13 @@ class Case:
         return assumptions, target
 
     def _compare(self, results) -> None:
-        pairs = list(zip(results, self._expected, strict=True))
+        pairs = list(zip(results, self._expected.results, strict=True))
         results = [got.to(self._home) if torch.is_tensor(want) else type(want)(got) for got, want in pairs]
-        for position, (got, want) in enumerate(zip(results, self._expected, strict=True)):
+        for position, (got, want) in enumerate(zip(results, self._expected.results, strict=True)):
             if position not in self._inexact:
                 message = f"result {position} differs\n{{}}".format
                 torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True, msg=message)
-        compare_results(results, self._expected, self.compilation.original)
+        self._expected.check(results)
 
 
 def every_check(text: str, device: torch.device = CPU) -> list[Check]:

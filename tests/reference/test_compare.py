@@ -1,3 +1,5 @@
+"""What `check` does with each kind of element, and what it says."""
+
 import math
 import sys
 
@@ -6,14 +8,17 @@ import torch
 
 import tilewright as tw
 from tilewright.compiler.syntax.parser import parse
-from tilewright.runtime.compare import MismatchError, compare_results
+from tilewright.runtime import compare
+from tilewright.runtime.compare import Expected, MismatchError
 
+T = "tensor<2x3xf32>"
 X = torch.tensor([[1.0, -2.0, 1e-9], [3.0, math.nan, -math.inf]])
+HALF_OF_TWICE = f"""%two = arith.constant dense<2.0> : {T} %y = arith.mulf %x, %two : {T}
+    %r = arith.divf %y, %two : {T}"""
 
 
-def compare(actual, expected, type="tensor<2x3xf32>", body="%r = math.exp %x : tensor<2x3xf32>"):
-    function = parse(f"func.func @f(%x: {type}) -> {type} {{ {body} return %r : {type} }}").entry(None)
-    return compare_results([actual], [expected], function)
+def expected(x, type=T, body=HALF_OF_TWICE):
+    return Expected(parse(f"func.func @f(%x: {type}) -> {type} {{ {body} return %r : {type} }}").entry(), [x])
 
 
 def changed(index, value):
@@ -22,34 +27,24 @@ def changed(index, value):
     return x
 
 
-def test_equal_results_have_no_error():
-    assert compare(X.clone(), X).error == 0
-    assert compare(X[:0], X[:0]).error == 0
-
-
-def test_the_worst_small_error_is_returned():
-    comparison = compare(changed((0, 2), 1e-5), X)
-    assert (comparison.index, comparison.error) == ((0, 2), pytest.approx(1e-5, rel=1e-3))
+def test_equal_results_need_no_further_evaluation(monkeypatch):
+    reference = expected(X)
+    monkeypatch.setattr(compare, "evaluate", None)
+    assert reference.check([X.clone()]) is None
 
 
 @pytest.mark.parametrize("scale", [1e-20, 1.0, 1e20])
-def test_tolerance_follows_the_data(scale):
-    compare(changed((0, 1), -2.00002) * scale, X * scale)
-    with pytest.raises(MismatchError, match=r"result 0 of @f .* at \[0, 1\]: -2.*against -.*1 of 6"):
-        compare(changed((0, 1), -2.01) * scale, X * scale)
+def test_the_bound_follows_each_element(scale):
+    reference = expected(X * scale)
+    reference.check([X * scale * (1 + 3e-7)])
+    with pytest.raises(MismatchError, match=r"result 0 of @f .* at \[0, 2\]: 1.*against .*1 of 6"):
+        reference.check([changed((0, 2), 1.0001e-9) * scale])
 
 
 def test_a_large_result_is_compared_in_pieces_as_one(monkeypatch):
-    monkeypatch.setattr("tilewright.runtime.compare._PIECE", 2)
-    assert compare(changed((1, 0), 3.0001), X).index == (1, 0)
-    with pytest.raises(MismatchError, match=r"at \[1, 0\]: 30.0 against 3.0, where 0.0012 .* 3 of 6"):
-        compare(X * torch.tensor([[1.1, 1.1, 1], [10, 1, 1]]), X)
-
-
-def test_one_huge_element_hides_nothing():
-    expected = changed((1, 0), -1e30)
-    with pytest.raises(MismatchError, match=r"\[0, 0\]"):
-        compare(expected + 0.01 * (X == 1), expected)
+    monkeypatch.setattr(compare, "_PIECE", 2)
+    with pytest.raises(MismatchError, match=r"at \[1, 0\]: 30.0 against 3.0, where .*e-06 .* 3 of 6"):
+        expected(X).check([X * torch.tensor([[1.1, 1.1, 1], [10, 1, 1]])])
 
 
 @pytest.mark.parametrize(
@@ -57,24 +52,53 @@ def test_one_huge_element_hides_nothing():
 )
 def test_nan_and_infinity_must_be_in_place(index, value):
     with pytest.raises(MismatchError, match=rf"\[{index[0]}, {index[1]}\]"):
-        compare(changed(index, value), X)
+        expected(X).check([changed(index, value)])
 
 
-def test_the_narrowest_type_computed_in_sets_the_tolerance():
-    body = """%h = arith.truncf %x : tensor<2x3xf32> to tensor<2x3xbf16>
-    %r = arith.extf %h : tensor<2x3xbf16> to tensor<2x3xf32>"""
-    assert compare(changed((0, 1), -2.01), X, body=body).index == (0, 1)
+def test_what_rounds_nothing_must_be_equal():
+    with pytest.raises(MismatchError, match=r"\[0, 0\]"):
+        expected(X, body=f"%r = arith.negf %x : {T}").check([-changed((0, 0), 1 + 2**-23)])
+
+
+def test_a_cast_must_round():
+    body = f"%h = arith.truncf %x : {T} to tensor<2x3xbf16> %r = arith.extf %h : tensor<2x3xbf16> to {T}"
+    x = changed((0, 1), -2.001)
+    with pytest.raises(MismatchError, match="2 of 6"):
+        expected(x, body=body).check([x])
 
 
 def test_integers_are_exact():
     with pytest.raises(MismatchError, match=f"{2**60 + 1} against {2**60}"):
-        compare(2**60 + 1, 2**60, "i64", "%r = arith.addi %x, %x : i64")
+        expected(2**59, "i64", "%r = arith.addi %x, %x : i64").check([2**60 + 1])
+
+
+def test_f64_has_its_own_precision():
+    reference = expected(1.0, "f64", "%r = math.exp %x : f64")
+    reference.check([math.e + 1e-15])
+    with pytest.raises(MismatchError):
+        reference.check([math.e + 1e-12])
+
+
+def test_a_loop_that_runs_until_nothing_changes_ends_when_perturbed():
+    newton = """%half = arith.constant 0.5 : f32
+    %r, %last = scf.while (%root = %x, %before = %half) : (f32, f32) -> (f32, f32) {
+      %moved = arith.cmpf one, %root, %before : f32
+      scf.condition(%moved) %root, %before : f32, f32
+    } do {
+    ^bb0(%guess: f32, %unused: f32):
+      %other = arith.divf %x, %guess : f32
+      %sum = arith.addf %guess, %other : f32
+      %mean = arith.mulf %sum, %half : f32
+      scf.yield %mean, %guess : f32, f32
+    }"""
+    with pytest.raises(MismatchError, match=r"3\.01 against 3\.0"):
+        expected(9.0, "f32", newton).check([3.01])
 
 
 @pytest.mark.parametrize("actual", [X.double(), X.T, 1.0])
 def test_types_and_sizes_must_match(actual):
     with pytest.raises(MismatchError, match=r"but the reference gives a torch\.float32 tensor of sizes 2x3"):
-        compare(actual, X)
+        expected(X).check([actual])
 
 
 def test_a_chain_of_calls_may_be_deeper_than_pythons_stack():

@@ -8,7 +8,6 @@ import torch
 
 import tilewright as tw
 from tests.support.programs import ADD, EXAMPLES, LOOKUP, ONES, SCALARS, SCALE, SOFTMAX, TILE_ADD_BY_TWO
-from tilewright.runtime import kernel as kernel_module
 from tilewright.runtime import warm_calls
 from tilewright.runtime.compilation import Compilation
 
@@ -100,7 +99,7 @@ def test_check_raises_when_the_reference_differs(device, monkeypatch):
     x = torch.ones(3, 4, device=device)
     wrong = x * 2
     wrong[1, 2] = 7
-    monkeypatch.setattr(kernel_module, "evaluate", lambda *args: [wrong])
+    monkeypatch.setattr("tilewright.runtime.compare.evaluate", lambda *args: [wrong])
     with pytest.raises(tw.Error, match=r"1, 2"):
         tw.compile(ADD).check(x, x)
 

@@ -131,7 +131,7 @@ def test_tuning(gpu, setting, winner, timed):
 
 
 def test_a_difference_in_the_last_part_of_a_result_is_noticed(gpu, monkeypatch):
-    monkeypatch.setattr(tuning, "_COMPARED_AT_ONCE", 8)
+    monkeypatch.setattr("tilewright.runtime.agreement._PIECE", 8)
     gpu.texts, gpu.seconds = [ADD, *[ADD.replace("linalg.add", "linalg.mul")] * 3], [4, 3, 2, 1]
     x = torch.full((5, 4), 2.0)
     x[-1, -1] = 3

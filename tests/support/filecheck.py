@@ -22,7 +22,7 @@ from tests.support.mlir_opt import MLIR_OPT
 from tilewright.compiler.passes.registry import PASSES
 from tilewright.compiler.syntax.parser import parse
 from tilewright.compiler.transform.interpreter import apply_transforms
-from tilewright.runtime.compare import compare_results
+from tilewright.runtime.compare import Expected
 from tilewright.runtime.reference import evaluate
 
 DEFAULT_SIZE, DEFAULT_INTEGER = 6, 2
@@ -69,7 +69,7 @@ def assert_upstream_accepts(text):
 
 
 def assert_same_results(original, rewritten, args):
-    compare_results(evaluate(rewritten, args), evaluate(original, args), original)
+    Expected(original, args).check(evaluate(rewritten, args))
 
 
 def random_arguments(function, spelled=""):
