@@ -18,7 +18,8 @@ from tilewright.runtime.backend import decompositions, graphs
 from tilewright.runtime.backend.assembly import assemble
 from tilewright.runtime.backend.attention import draw_masks_apart
 from tilewright.runtime.backend.in_place import scatter_into_fresh_results, update_inputs_in_place
-from tilewright.runtime.backend.interpolation import keep_gradients_whole
+from tilewright.runtime.backend.interpolation import take_over_interpolation
+from tilewright.runtime.backend.liveness import drop_needless_keeps
 from tilewright.runtime.backend.nodes import examples_around, hint, op_name
 from tilewright.runtime.backend.partition import Partition
 from tilewright.runtime.backend.picks import scatter_along_rows
@@ -60,7 +61,7 @@ def backend(
     detach_stabilisers(module)
     for each in module.modules():  # a checkpoint's body is one of its own
         if isinstance(each, GraphModule):
-            keep_gradients_whole(each)
+            take_over_interpolation(each)
     return aot_autograd(
         inference_compiler=partial(compile, "inference"),
         fw_compiler=partial(compile, "forward"),
@@ -81,6 +82,7 @@ def _compile(
     settings: Settings, recorder: Recorder | None, kind: str, module: GraphModule, inputs: Sequence[Any]
 ) -> Any:
     if kind == "inference":
+        drop_needless_keeps(module)
         update_inputs_in_place(module.graph)
         draw_masks_apart(module.graph)
     scatter_along_rows(module.graph)

@@ -14,6 +14,7 @@ from torch._inductor import inductor_prims
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from tilewright.runtime.backend import foreach, pooling
+from tilewright.runtime.backend.fidelity import held_to_eager
 from tilewright.runtime.backend.padding import padded_addmm, padded_mm
 
 aten = torch.ops.aten
@@ -26,10 +27,10 @@ _ALSO_DECOMPOSED = """
     native_batch_norm_backward _native_batch_norm_legit _native_batch_norm_legit_functional
     _native_batch_norm_legit_no_training gelu elu leaky_relu hardtanh linalg_vector_norm
 """
-# Their decompositions are slower, draw other random numbers, or hide a write that can be made in place.
+# Their decompositions are slower, accept indices that they do not, or hide a write that can be made in place.
 _KEPT_WHOLE = """
     _scaled_dot_product_flash_attention_for_cpu embedding_dense_backward grid_sampler_2d im2col col2im
-    index_add unfold_backward bernoulli select_scatter
+    index_add index_copy index_fill max_unpool2d max_unpool3d unfold_backward select_scatter
 """
 _MEAN = 1  # as a loss's `reduction`
 
@@ -147,4 +148,4 @@ def for_export() -> Table:
 def for_compile() -> Table:
     whole = set(_packets(_KEPT_WHOLE))
     table = {op: rule for op, rule in for_export().items() if getattr(op, "overloadpacket", op) not in whole}
-    return table | {aten.mm.default: padded_mm, aten.addmm.default: padded_addmm}
+    return held_to_eager(table | {aten.mm.default: padded_mm, aten.addmm.default: padded_addmm})

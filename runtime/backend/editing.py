@@ -10,7 +10,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
 
-from tilewright.runtime.backend.nodes import example
+from tilewright.runtime.backend.nodes import example, memory_order
 
 
 class Before:
@@ -34,5 +34,16 @@ class Before:
 
 
 def replace(node: Node, replacement: Node) -> None:
+    """Later views, and the caller, rely on the node's strides. A replacement that has others is copied."""
+    like, order = example(node), memory_order(example(node))
+    if order is not None and order != memory_order(example(replacement)):
+        add, options = Before(node), {"dtype": like.dtype, "device": like.device}
+        memory = add(torch.ops.aten.empty_permuted.default, add.shape(replacement), order, **options)
+        replacement = add(torch.ops.aten.copy.default, memory, replacement)
+    redirect(node, replacement)
+
+
+def redirect(node: Node, replacement: Node) -> None:
+    """For a replacement that stands for the same memory."""
     node.replace_all_uses_with(replacement)
     node.graph.erase_node(node)

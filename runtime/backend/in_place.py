@@ -7,9 +7,19 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from tilewright.runtime.backend.editing import Before, replace
+from tilewright.runtime.backend.editing import Before, redirect
 from tilewright.runtime.backend.lowering.table import Kind, kind_of
-from tilewright.runtime.backend.nodes import aliases, example, is_returned, is_size, reach, readers, written
+from tilewright.runtime.backend.nodes import (
+    aliases,
+    example,
+    is_returned,
+    is_size,
+    packet,
+    reach,
+    readers,
+    surely_equal,
+    written,
+)
 from tilewright.runtime.backend.placement import Placement
 
 aten = torch.ops.aten
@@ -20,6 +30,8 @@ _VIEWS: dict[Any, Any] = {
 _IN_PLACE: dict[Any, Any] = {
     aten.index_put.default: aten.index_put_.default,
     aten.index_add.default: aten.index_add_.default,
+    aten.index_copy.default: aten.index_copy_.default,
+    aten.index_fill.int_Scalar: aten.index_fill_.int_Scalar,
     aten.scatter.src: aten.scatter_.src,
     aten.scatter.value: aten.scatter_.value,
     aten.scatter_add.default: aten.scatter_add_.default,
@@ -37,8 +49,8 @@ def update_inputs_in_place(graph: Graph) -> None:
             last = last.args[0]
         if last is not cache or not updates or is_returned(updates[0][0]):
             continue
-        if all(_spares_readers(update, write) for update in updates):
-            replace(write, updates[0][0])
+        if all(_spares_readers(each, write) and _spares_views(each[0], cache) for each in updates):
+            redirect(write, updates[0][0])
             for update in updates:
                 _write(update)
 
@@ -64,6 +76,16 @@ def _spares_readers(update: list[Node], write: Node) -> bool:
     return not others or others <= reach(operands, lambda n: (s for s in n.all_input_nodes if not is_size(s)))
 
 
+def _spares_views(update: Node, cache: Node) -> bool:
+    """Whether the views that were traced for the new contents can be taken of the cache."""
+    strides = (example(node).stride() for node in (update, cache))
+    return all(map(surely_equal, *strides)) or not any(map(_relies_on_strides, aliases([update])))
+
+
+def _relies_on_strides(node: Node) -> bool:
+    return packet(node) in (aten.view, aten._unsafe_view, aten.as_strided, aten.view_as_complex)
+
+
 def _operands(update: Node) -> list[Node]:
     found: list[Node] = []
     torch.fx.map_arg(update.args[1:], found.append)
@@ -76,7 +98,7 @@ def _write(update: list[Node]) -> None:
         done = add(aten.copy_.default, add(_VIEWS[last.target], last.args[0], *last.args[2:]), last.args[1])
     else:
         done = add(_IN_PLACE.get(last.target, aten.copy_.default), *last.args, **last.kwargs)
-    replace(update[0], add(written, update[0].args[0], done))
+    redirect(update[0], add(written, update[0].args[0], done))
     for inner in update[1:]:
         inner.graph.erase_node(inner)
 

@@ -9,12 +9,14 @@ from typing import Any
 import sympy
 import torch
 from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 from torch.utils._pytree import tree_leaves
 
 Size = Any
 """A sympy expression over the graph's size symbols."""
 
 UNROUNDED = "tilewright.unrounded"  # in the meta of a 16-bit product that is best kept in f32
+_KNOWN_NAMESPACES = ("aten", "prims", "tilewright")
 
 
 def example(node: Node) -> Any:
@@ -65,6 +67,12 @@ def is_random(node: Node) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
 
+def may_be_random(node: Node) -> bool:
+    """Nothing tells what a custom op does, or a higher-order one, such as a random op in a checkpoint."""
+    is_op = isinstance(node.target, torch._ops.OperatorBase)
+    return is_random(node) or (is_op and getattr(node.target, "namespace", None) not in _KNOWN_NAMESPACES)
+
+
 def writes_in_place(node: Node) -> bool:
     return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
 
@@ -79,13 +87,19 @@ def size_of(number: int | torch.SymInt) -> Size:
 
 
 def shape_of(tensor: torch.Tensor) -> tuple[Size, ...]:
-    return tuple(map(size_of, tensor.shape))
+    """A computed size of 0 or 1 is fixed by a guard, as an input's is: it broadcasts, or leaves no work."""
+    return tuple(size_of(int(n) if hint(n) < 2 else n) for n in tensor.shape)
 
 
 def hint(number: int | torch.SymInt) -> int:
     """The value in the call that was traced, or 2 if it depends on data. Asking adds no guard."""
     known = number.node.hint if isinstance(number, torch.SymInt) else number
     return 2 if known is None else int(known)
+
+
+def surely_equal(left: int | torch.SymInt, right: int | torch.SymInt) -> bool:
+    """Whether they are equal in every call. If they were only in the traced one, a guard makes it so."""
+    return hint(left) == hint(right) and guard_or_false(left == right)
 
 
 def op_name(node: Node) -> str:
@@ -110,18 +124,18 @@ def reach(starts: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]]) 
 
 def memory_order(tensor: torch.Tensor) -> list[int] | None:
     """The dimensions from outermost to innermost, or None if the tensor has an offset, gaps or overlaps."""
-    sizes, strides = [hint(n) for n in tensor.shape], [hint(n) for n in tensor.stride()]
+    sizes, strides = shape_of(tensor), tensor.stride()
     order = list(range(len(sizes)))
     if 0 in sizes:
         return order
-    if hint(tensor.storage_offset()):
+    if not surely_equal(tensor.storage_offset(), 0):
         return None
     long = [d for d in order if sizes[d] != 1]
-    ranked, expected = sorted(long, key=lambda d: strides[d]), 1
+    ranked, expected = sorted(long, key=lambda d: hint(strides[d])), 1
     for position, d in zip(reversed(long), ranked, strict=True):
-        if strides[d] != expected:
+        if not surely_equal(strides[d], expected):
             return None
-        order[position], expected = d, expected * sizes[d]
+        order[position], expected = d, expected * tensor.shape[d]
     return order
 
 
@@ -131,20 +145,27 @@ class Symbols:
     def __init__(self, graph: Graph) -> None:
         self.sources: dict[Size, tuple[Node, int | None]] = {}  # an input, and which of its dimensions
         self._hints: dict[Size, Size] = {}
+        self._guards: Any = None
         for node in graph.find_nodes(op="placeholder"):
             for dim, number in _numbers(example(node)):
                 if (size := size_of(number)).is_Symbol and size not in self.sources:
                     self.sources[size], self._hints[size] = (node, dim), sympy.Integer(hint(number))
+                    self._guards = number.node.shape_env
 
     def determine(self, value: Any) -> bool:
         """Whether the sizes in an example are known as soon as the graph is called."""
         return all(size_of(number).free_symbols <= self.sources.keys() for _, number in _numbers(value))
 
+    def is_natural(self, size: Size) -> bool:
+        """Whether it is negative in no call that the guards let through."""
+        size = sympy.sympify(size)
+        return bool(size.is_nonnegative or (self._guards and self._guards.bound_sympy(size).lower >= 0))
+
     def hint(self, size: Size) -> int:
         return int(sympy.sympify(size).xreplace(self._hints))
 
 
-def _numbers(value: Any) -> Iterator[tuple[int | None, int | torch.SymInt]]:
+def _numbers(value: Any) -> Iterator[tuple[int | None, torch.SymInt]]:
     if isinstance(value, torch.SymInt):
         yield None, value
     elif isinstance(value, torch.Tensor):

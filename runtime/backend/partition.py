@@ -17,7 +17,14 @@ from torch.fx.passes.infra.partitioner import CapabilityBasedPartitioner
 from torch.fx.passes.operator_support import create_op_support
 
 from tilewright.runtime.backend.lowering.table import Kind, kind_of
-from tilewright.runtime.backend.nodes import example, is_random, is_size, is_tensor, reach, writes_in_place
+from tilewright.runtime.backend.nodes import (
+    example,
+    is_size,
+    is_tensor,
+    may_be_random,
+    reach,
+    writes_in_place,
+)
 from tilewright.runtime.backend.placement import Placement
 
 _MOST_COUNTERS = 16  # in one region
@@ -67,7 +74,8 @@ class Partition:
                 continue
             self._sources.update({source: [] for source in sources if source in constants})
             self._sources[node] = sources
-            if node.op == "call_function" and (is_random(node) or writes_in_place(node) or node.is_impure()):
+            has_effect = may_be_random(node) or writes_in_place(node) or node.is_impure()
+            if node.op == "call_function" and has_effect:
                 self._sources[node], last_effect = sources + last_effect, [node]
 
     def _is_free(self, node: Node) -> bool:

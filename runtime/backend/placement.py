@@ -10,6 +10,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 
+from tilewright.runtime.backend.checks import keep
 from tilewright.runtime.backend.lowering.elements import NotLowered
 from tilewright.runtime.backend.lowering.function import Translation, is_host_scalar
 from tilewright.runtime.backend.lowering.indexing import PARALLEL_SCATTER
@@ -44,9 +45,12 @@ _LIBRARY_OPS = {
         "scatter",
         "index_put",
         "index_add",
+        "index_copy",
+        "index_fill",
         "embedding_dense_backward",
         "interpolate_backward",
     ): PARALLEL_SCATTER,
+    ("tilewright.interpolate",): "at this scale or type, torch's kernels each go their own way",
     ("aten.sort", "topk"): "a sort: torch's runs in parallel",
 }
 
@@ -96,7 +100,7 @@ def lowerable(graph: Graph) -> Placement:
     for node in graph.nodes:
         if node.op != "call_function":
             continue
-        key = _use(node) if kind_of(node) else node
+        key = _use(node) if kind_of(node) and not _raises(node) else node
         if key not in refusals:
             refusals[key] = _refusal(node, placement)
         if (refusal := refusals[key]) is None:
@@ -112,9 +116,13 @@ def _main_device(graph: Graph) -> torch.device:
     return min(devices, key=lambda device: (device.type == "cpu", device.type == "meta"), default=_CPU)
 
 
+def _raises(node: Node) -> bool:
+    return any(user.target is keep and user.args[1] for user in node.users)
+
+
 def _is_work(node: Node) -> bool:
     """Not arithmetic on sizes, a view, or the choice of one result among several."""
-    if is_alias(node) or op_name(node).startswith("aten.sym_"):
+    if is_alias(node) or node.target is keep or op_name(node).startswith("aten.sym_"):
         return False
     return any(isinstance(value, torch.Tensor) for value in examples_around(node))
 
@@ -140,6 +148,8 @@ def _refusal(node: Node, placement: Placement) -> str | None:
 
 
 def _try_lowering(node: Node, placement: Placement) -> None:
+    if _raises(node):
+        raise NotLowered("eager mode raises an error for such arguments")
     if kind_of(node) is None:
         raise NotLowered(_why_absent(node))
     device, sources = placement.device, [source for source in node.all_input_nodes if not is_size(source)]

@@ -12,18 +12,29 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import CheckpointPolicy
 
 from tilewright.runtime.backend.attention import draw_masks_apart, shorten_row_sums
+from tilewright.runtime.backend.liveness import drop_needless_keeps
 from tilewright.runtime.backend.lowering.table import Kind, kind_of
 from tilewright.runtime.backend.matmuls import find_attention, operands
-from tilewright.runtime.backend.nodes import example, is_tensor, packet, reach, readers, writes_in_place
+from tilewright.runtime.backend.nodes import (
+    example,
+    is_tensor,
+    may_be_random,
+    packet,
+    reach,
+    readers,
+    writes_in_place,
+)
 from tilewright.runtime.backend.padding import share_padded_operands
 from tilewright.runtime.backend.placement import lowerable
 
 aten = torch.ops.aten
+_LEAST_BUDGET = 1e-6
 
 
 def split_passes(joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, **options: Any) -> Any:
     """By torch's minimum cut, but attention's scores are never saved: only the statistics of their rows."""
     graph = joint.graph
+    drop_needless_keeps(joint, num_fwd_outputs)
     draw_masks_apart(graph)
     share_padded_operands(graph)
     results = [n for n in tree_leaves(graph.output_node().args)[:num_fwd_outputs] if isinstance(n, Node)]
@@ -44,7 +55,18 @@ def split_passes(joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, **opt
     for node in forward.intersection(policies):
         if "recompute" not in node.meta:  # else the user's checkpoint has decided
             node.meta.update(recompute=policies[node], ac_graph_id=0)
-    return min_cut_rematerialization_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **options)
+    for node in filter(may_be_random, graph.nodes):  # a checkpoint saves the generator's state instead
+        node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
+    with _budgets_above_zero(graph):
+        return min_cut_rematerialization_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **options)
+
+
+def _budgets_above_zero(graph: Graph) -> Any:
+    """With a memory budget of zero, torch would compute again even what must be saved."""
+    for meta in (each for node in graph.nodes for each in (node.meta, node.meta.get("custom", {}))):
+        meta.update({key: _LEAST_BUDGET for key in meta if "memory_budget" in str(key) and meta[key] == 0})
+    config: Any = torch._functorch.config
+    return config.patch(activation_memory_budget=config.activation_memory_budget or _LEAST_BUDGET)
 
 
 def _copies_read_by(products: Iterable[Node]) -> set[Node]:

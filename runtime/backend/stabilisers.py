@@ -19,7 +19,7 @@ from tilewright.compiler.autodiff.activity import active_values
 from tilewright.compiler.autodiff.symmetries import stabilisers
 from tilewright.compiler.passes.normalize import normalize
 from tilewright.runtime.backend.export import export
-from tilewright.runtime.backend.nodes import hint
+from tilewright.runtime.backend.nodes import hint, size_of
 
 _EXTREMA = ("max", "amax", "min", "amin")
 _EXPONENTIALS = ("exp", "softmax", "log_softmax", "logsumexp")
@@ -89,7 +89,7 @@ def _cancels_in(stretch: Sequence[Node]) -> bool:
     others = list(dict.fromkeys(n for node in stretch for n in node.all_input_nodes if n not in stretch))
 
     def replay(copy_of_searched: torch.Tensor, *given: Any) -> list[torch.Tensor]:
-        values = dict(zip(others, given, strict=True))
+        values = {node: _number(_example(node), x) for node, x in zip(others, given, strict=True)}
         for node in stretch:
             scope = values | {searched: copy_of_searched} if node is stretch[0] else values
             args, options = map_arg((node.args, node.kwargs), scope.__getitem__)
@@ -98,8 +98,10 @@ def _cancels_in(stretch: Sequence[Node]) -> bool:
         return _tensors([values[node] for node in _read_outside(stretch)])
 
     try:
+        examples = [_example(node) for node in (searched, *others)]
+        dynamic = {position: dims for position, x in enumerate(examples) if (dims := _varying_dims(x))}
         with torch._guards.tracing(None):
-            (function,) = export(replay, [_stand_in(_example(n)) for n in (searched, *others)]).functions
+            (function,) = export(replay, list(map(_stand_in, examples)), dynamic).functions
     except Exception:  # whatever cannot be traced or lowered keeps its gradient
         return False
     normalize(function)
@@ -111,7 +113,20 @@ def _widened(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.float() if tensor.is_floating_point() else tensor
 
 
+def _varying_dims(value: Any) -> list[int]:
+    """Of its stand-in."""
+    sizes = value.shape if isinstance(value, torch.Tensor) else [value] * isinstance(value, torch.SymInt)
+    return [d for d, size in enumerate(sizes) if not size_of(size).is_Integer]
+
+
 def _stand_in(value: Any) -> Any:
+    """A number that varies by call becomes a tensor's contents or its length, so that it stays unknown."""
     if isinstance(value, torch.Tensor):
         return _widened(torch.empty(list(map(hint, value.shape)), dtype=value.dtype, device="meta"))
-    return value.node.hint if isinstance(value, torch.SymInt | torch.SymFloat) else value
+    if isinstance(value, torch.SymInt):
+        return torch.empty(hint(value), device="meta") if _varying_dims(value) else hint(value)
+    return torch.empty((), device="meta") if isinstance(value, torch.SymFloat | torch.SymBool) else value
+
+
+def _number(value: Any, stand_in: Any) -> Any:
+    return stand_in.shape[0] if isinstance(value, torch.SymInt) and torch.is_tensor(stand_in) else stand_in

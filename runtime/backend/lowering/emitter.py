@@ -28,15 +28,16 @@ def _power(base: Expr, exponent: Expr) -> Expr:
     return affine.product([base] * exponent.offset)
 
 
-# By the name of sympy's class. Sizes are not negative, so the kinds of remainder agree.
+# By the name of sympy's class.
+_QUOTIENTS, _REMAINDERS = ("FloorDiv", "CleanDiv"), ("Mod", "PythonMod")
 _SIZE_FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "Add": lambda *terms: affine.total(terms),
     "Mul": lambda *factors: affine.product(factors),
     "Pow": _power,
     "Max": affine.maximum,
     "Min": affine.minimum,
-    **dict.fromkeys(("FloorDiv", "CleanDiv"), Expr.__floordiv__),
-    **dict.fromkeys(("Mod", "PythonMod"), Expr.__mod__),
+    **dict.fromkeys(_QUOTIENTS, Expr.__floordiv__),
+    **dict.fromkeys(_REMAINDERS, Expr.__mod__),
 }
 
 
@@ -110,12 +111,25 @@ class Emitter:
         if isinstance(size, int) or size.is_Integer:
             return int(size)
         if size not in self._indices:
-            if function := _SIZE_FUNCTIONS.get(type(size).__name__):
+            if function := self._function_of(size):
                 self._indices[size] = self.builder.compute(function, *map(self.index, size.args))
             else:
                 self.size_arguments.append(size)
                 self._indices[size] = self.builder.block.add_arg(INDEX)
         return self._indices[size]
+
+    def _function_of(self, size: Size) -> Callable[..., Expr] | None:
+        """What gives it from its arguments, unless the host must. An affine map's divisor is positive."""
+        name = type(size).__name__
+        if name not in _SIZE_FUNCTIONS or not all(argument.is_integer for argument in size.args):
+            return None
+        function, last = _SIZE_FUNCTIONS[name], size.args[-1]
+        if name == "Pow":
+            return function if last.is_Integer and last > 0 else None
+        if name not in (*_QUOTIENTS, *_REMAINDERS) or self.symbols.is_natural(last):
+            return function
+        sign = 1 if name in _QUOTIENTS else -1
+        return (lambda a, b: function(-a, -b) * sign) if self.symbols.is_natural(-last) else None
 
     def indices(self, sizes: Sequence[Size | int]) -> list[Index]:
         return [self.index(size) for size in sizes]

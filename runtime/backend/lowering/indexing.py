@@ -19,7 +19,7 @@ from tilewright.runtime.backend.lowering.emitter import (
     broadcast,
     loop_index,
 )
-from tilewright.runtime.backend.lowering.movement import narrow
+from tilewright.runtime.backend.lowering.movement import narrow, reshape
 
 aten = torch.ops.aten
 PARALLEL_SCATTER = "a scatter: torch's runs in parallel"
@@ -30,6 +30,7 @@ def _look_up(
     emitter: Emitter, out: Spec, x: Tensor, reads: Sequence[Read], position: Callable[..., Sequence[Element]]
 ) -> Tensor:
     """`position` takes the loops' indices, and an index from each of `reads`. The extract checks bounds."""
+    x = x if x.rank else reshape(emitter, x.resized(0, 1), x)
 
     def body(builder: Builder, *found: Element) -> Element:
         loops = [loop_index(builder, loop) for loop in range(out.rank)]
@@ -76,7 +77,9 @@ def _index(emitter: Emitter, out: Spec, x: Tensor, indices: Sequence[Tensor | No
 
 
 def _flip(emitter: Emitter, out: Spec, x: Tensor, dims: Sequence[int]) -> Tensor:
-    last = {x.axis(d): emitter.builder.value(emitter.index(x.shape[d] - 1)) for d in dims if x.rank}
+    if not x.rank:
+        return x
+    last = {x.axis(d): emitter.builder.value(emitter.index(x.shape[d] - 1)) for d in dims}
 
     def position(loops: list[Element]) -> list[Element]:
         return [Element(i.builder, last[d]) - i if d in last else i for d, i in enumerate(loops)]

@@ -8,6 +8,7 @@ from typing import Any
 
 import sympy
 import torch
+from torch.utils._sympy.functions import Max, Min
 
 from tilewright.compiler.ir.builder import Builder
 from tilewright.compiler.ir.core import Index
@@ -22,7 +23,7 @@ from tilewright.runtime.backend.lowering.emitter import (
     broadcast,
     loop_index,
 )
-from tilewright.runtime.backend.nodes import Size
+from tilewright.runtime.backend.nodes import Size, Symbols
 
 aten = torch.ops.aten
 Window = tuple[list[Index], list[Index], list[Index]]  # offsets, sizes and strides
@@ -75,12 +76,18 @@ def _repeat(emitter: Emitter, out: Spec, x: Tensor, repeats: Sequence[Size]) -> 
     return reshape(emitter, out, emitter.generate(tiled, [read], lambda _, element: element))
 
 
+def _from_start(symbols: Symbols, position: Size, length: Size) -> Size:
+    """A negative position counts from the end, as far back as the start. Its sign may vary by call."""
+    if symbols.is_natural(position):
+        return position
+    is_negative = 1 if symbols.is_natural(-position - 1) else Min(Max(-position, 0), 1)
+    offset = position + is_negative * length
+    return offset if symbols.is_natural(offset) else Max(offset, 0)
+
+
 def _window(emitter: Emitter, whole: Spec, dim: int, start: Size | None, length: Size, step: Size) -> Window:
-    """Tracing has guarded on the sign of `start`."""
-    axis, offset = whole.axis(dim), start or 0
-    if emitter.symbols.hint(offset) < 0:
-        offset += whole.shape[axis]
-        offset = offset if emitter.symbols.hint(offset) >= 0 else 0
+    axis = whole.axis(dim)
+    offset = _from_start(emitter.symbols, start or 0, whole.shape[axis])
 
     def along(chosen: Size, others: Sequence[Size]) -> list[Index]:
         return emitter.indices([*others[:axis], chosen, *others[axis + 1 :]])

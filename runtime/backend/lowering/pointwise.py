@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import functools
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
 
+import sympy
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
+from tilewright.compiler.analysis.float_ranges import float_range
 from tilewright.compiler.ir.builder import Builder
 from tilewright.compiler.ir.literals import round_to
-from tilewright.compiler.ir.types import F32, I1, I64, ScalarType
+from tilewright.compiler.ir.types import F8E4M3FN, F32, I1, I64, ScalarType
 from tilewright.runtime.arguments import torch_dtype
+from tilewright.runtime.backend.checks import required
 from tilewright.runtime.backend.lowering.elements import Element, NotLowered
 from tilewright.runtime.backend.lowering.emitter import (
     ELEMENTS,
@@ -25,6 +31,7 @@ from tilewright.runtime.backend.lowering.emitter import (
 
 aten, prims = torch.ops.aten, torch.ops.prims
 Formula = Callable[..., Element]
+_LARGEST_F8E4M3FN = torch.finfo(torch.float8_e4m3fn).max
 
 
 def _apply(emitter: Emitter, out: Spec, formula: Formula, args: list[Any], types: list[ScalarType]) -> Tensor:
@@ -102,9 +109,40 @@ def _copy_of(position: int) -> Rule:
         source = args[position]
         if isinstance(source, Tensor) and source.value.type == out.type and source.shape == out.shape:
             return source
+        if out.element is F8E4M3FN and _torch_saturates() and not _is_within(source, _LARGEST_F8E4M3FN):
+            return _apply(emitter, out, _clamp, [source, -_LARGEST_F8E4M3FN, _LARGEST_F8E4M3FN], [F32] * 3)
         return _apply(emitter, out, lambda x: x, [source], [out.element])
 
     return rule
+
+
+@functools.cache
+def _torch_saturates() -> bool:
+    """In MLIR and in older versions of torch, what overflows f8E4M3FN becomes NaN."""
+    with _disable_current_modes():
+        return not torch.tensor(math.inf, device="cpu").to(torch.float8_e4m3fn).float().isnan()
+
+
+def _is_within(source: Any, limit: float) -> bool:
+    return isinstance(source, Tensor) and max(map(abs, float_range(source.value))) <= limit
+
+
+def _required(emitter: Emitter, out: Spec, x: Tensor, holds: Tensor, message: str) -> Tensor:
+    def formula(element: Element, condition: Element) -> Element:
+        element.builder.create("cf.assert", [condition.value], attrs={"msg": message})
+        return element
+
+    return _apply(emitter, out, formula, [x, holds], [out.element, I1])
+
+
+def _raised(emitter: Emitter, out: Spec, base: Any, exponent: Any) -> Tensor:
+    if (
+        not out.element.is_float
+        and isinstance(exponent, sympy.Expr)
+        and not emitter.symbols.is_natural(exponent)
+    ):
+        raise NotLowered("its exponent may be negative, which is an error for integers")
+    return _in_result_type(_power)(emitter, out, base, exponent)
 
 
 def _range(emitter: Emitter, out: Spec, start: Any, step: Any) -> Tensor:
@@ -216,7 +254,6 @@ _IN_RESULT_TYPE: dict[Any, Formula] = {
     aten.reciprocal: _POWERS[-1],
     aten.sigmoid: lambda x: x.like(1) / ((-x).apply("math.exp") + 1),
     aten.relu: lambda x: x.maximum(0),
-    aten.pow: _power,
     aten.fmod: Element.fmod,
     aten.remainder: _remainder,
     aten.maximum: Element.maximum,
@@ -256,7 +293,9 @@ RULES: dict[Any, Rule] = {
     **{op: _in_result_type(formula) for op, formula in _IN_RESULT_TYPE.items()},
     **{op: _in_common_type(formula) for op, formula in _IN_COMMON_TYPE.items()},
     **COPIES,
+    aten.pow: _raised,
     aten.where.self: _where,
+    required: _required,
     aten.arange.start_step: lambda emitter, out, start, end, step=1, **_: _range(emitter, out, start, step),
     prims.iota: lambda emitter, out, length, *, start, step, **_: _range(emitter, out, start, step),
 }

@@ -138,6 +138,8 @@ def _product(emitter: Emitter, out: Spec, left: Tensor, right: Tensor) -> Tensor
 def _biased_product(
     emitter: Emitter, out: Spec, bias: Tensor, left: Tensor, right: Tensor, *, beta: Any = 1, alpha: Any = 1
 ) -> Tensor:
+    if not isinstance(beta, int | float):
+        raise NotLowered("its beta is computed, and may be zero")
     total = _wide_product(emitter, out, left, right)
     if alpha != 1:
         total = pointwise.RULES[aten.mul](emitter, total, total, alpha)
