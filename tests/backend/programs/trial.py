@@ -1,0 +1,37 @@
+"""Runs a program through the backend and in eager mode, and makes one that differs as short as it can."""
+
+import re
+from dataclasses import replace
+
+import torch
+
+from tests.backend.outcomes import difference, outcome
+
+
+def first_difference(program, device="cpu", backend="tilewright"):
+    torch.compiler.reset()
+    function = program.function()
+    compiled = torch.compile(function, backend=backend, dynamic=program.dynamic)
+    for call in program.calls:
+        expected, found = (outcome(f, program.arguments(call, device), device) for f in (function, compiled))
+        if expected.error and re.search("grad|inplace", str(expected.error)):
+            continue
+        if problem := difference(expected, found):
+            return f"{call}: {problem}"
+    return None
+
+
+def is_torchs(program, device="cpu"):
+    """Whether it differs with no backend at all: Dynamo or AOTAutograd changes it, or fails on it."""
+    return first_difference(program, device, "aot_eager") is not None
+
+
+def shrunk(program, device="cpu"):
+    for field in ("results", "statements"):
+        for position in reversed(range(len(getattr(program, field)))):
+            parts = getattr(program, field)
+            shorter = replace(program, **{field: parts[:position] + parts[position + 1 :]})
+            defined = set(re.findall(r"(v\d+) =", shorter.source))
+            if defined.issuperset(re.findall(r"v\d+", shorter.source)) and first_difference(shorter, device):
+                program = shorter
+    return program
