@@ -19,6 +19,7 @@ from tilewright.runtime.backend.assembly import assemble
 from tilewright.runtime.backend.attention import draw_masks_apart
 from tilewright.runtime.backend.in_place import scatter_into_fresh_results, update_inputs_in_place
 from tilewright.runtime.backend.interpolation import take_over_interpolation
+from tilewright.runtime.backend.layouts import keep_layouts_of_written
 from tilewright.runtime.backend.liveness import drop_needless_keeps
 from tilewright.runtime.backend.nodes import examples_around, hint, op_name
 from tilewright.runtime.backend.partition import Partition
@@ -62,6 +63,7 @@ def backend(
     for each in module.modules():  # a checkpoint's body is one of its own
         if isinstance(each, GraphModule):
             take_over_interpolation(each)
+            keep_layouts_of_written(each)
     return aot_autograd(
         inference_compiler=partial(compile, "inference"),
         fw_compiler=partial(compile, "forward"),

@@ -30,7 +30,7 @@ class Input:
     def made(self, sizes, rng, device):
         shape = [sizes[d] for d in self.dims]
         room = [{"gaps": 2 * n, "offset": n + 1}.get(self.layout, n) for n in shape]
-        order = self.order if self.layout != "dense" else range(len(shape))
+        order = self.order if self.layout != "dense" else sorted(self.order)
         memory = torch.empty_permuted(room, order, dtype=self.dtype, device=device)
         values = torch.tensor([rng.randint(-6, 6) / 2 for _ in range(math.prod(room))])
         memory.copy_((values > 0 if self.dtype is torch.bool else values).view(room))
