@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from tilewright.compiler.analysis.bounds import is_nonnegative
+from tilewright.compiler.analysis.code_size import LOAD, MAX_CODE, body_size
 from tilewright.compiler.diagnostics import Refusal
 from tilewright.compiler.ir.affine import ONE, AffineMap, Call
 from tilewright.compiler.ir.core import Op, Value
@@ -20,7 +21,6 @@ from tilewright.compiler.passes.expansion import EVERY_RESHAPE
 from tilewright.compiler.passes.rewrite import Outcome, Pattern, Rewriter
 from tilewright.compiler.passes.views import revisit_producer
 
-MAX_BODY_OPS = 500
 _MAX_INDEX_OPS = 24  # of a producer that is cheaper to compute again than to load
 _WIDENINGS = ("arith.extf", "arith.extsi", "arith.extui", "arith.sitofp", "arith.uitofp")
 
@@ -71,14 +71,16 @@ class _Consumer:
         self.rewriter, self.op, self.weighs_costs = rewriter, op, weighs_costs
         self.extents = loop_extents(rewriter, op)
         self.draft: Draft | None = None
-        self.size = _size(op)
+        self.size = body_size(op)  # with a load for each of `reads`
         self.absorbed: set[Op] = {op}
         self.reads: dict[Op | None, dict[Access, None]] = {}
         for access in zip(op.inputs, op.input_maps, strict=True):
             self._note(access)
 
     def _note(self, access: Access) -> None:
-        self.reads.setdefault(access[0].op, {})[access] = None
+        reads = self.reads.setdefault(access[0].op, {})
+        self.size += LOAD * (access not in reads)
+        reads[access] = None
 
     def _placements(self, producer: Structured) -> dict[AffineMap, list[Access]]:
         """The maps from the consumer's loops to the producer's, and the reads that each serves."""
@@ -125,8 +127,9 @@ class _Consumer:
 
     def _cost(self, producer: Structured) -> str | None:
         placements = self._placements(producer)
-        if self.size + _size(producer) * len(placements) > MAX_BODY_OPS:
-            return f"the body would have more than {MAX_BODY_OPS} ops"
+        added = (body_size(producer) + LOAD * producer.num_inputs) * len(placements)
+        if self.size + added - LOAD * len(self.reads[producer]) > MAX_CODE:
+            return "the body is long enough already"
         if _only_moves(producer) or _only_counts(producer):
             return None
         if producer.block is not self.op.block:
@@ -146,8 +149,7 @@ class _Consumer:
         """Returns the tensors that the consumer reads in the producer's place."""
         draft = self.draft = self.draft or Draft(self.op)
         placements, is_last_use = self._placements(producer), self._is_only_reader(producer)
-        del self.reads[producer]
-        self.size += _size(producer) * len(placements)
+        self.size += body_size(producer) * len(placements) - LOAD * len(self.reads.pop(producer))
         sources = []
         for count, (loops, reads) in enumerate(placements.items(), 1):
             inner = Draft(producer, copy=not is_last_use or count < len(placements))
@@ -169,10 +171,6 @@ class _Consumer:
         if is_last_use:
             self.absorbed.add(producer)
         return sources
-
-
-def _size(op: Structured) -> int:
-    return sum(1 for _ in op.walk()) - 2
 
 
 def _computation(op: Structured) -> list[Op]:

@@ -14,7 +14,6 @@ from tilewright.compiler.schedule.maxima import is_narrow_row_max
 from tilewright.compiler.schedule.placement import CONTROL_FLOW, LAZY, RESHAPES, base_of
 from tilewright.compiler.schedule.updates import updates_in_place
 
-MAX_LAZY_OPS = 48  # behind one tensor: bounds both recomputation and the generator's recursion
 STORED = "tilewright.stored"  # tags an op whose result must go to memory
 
 
@@ -44,7 +43,6 @@ def assign_buffers(block: Block, sizes: Sizes, kernel_scalars: set[Op], tile_ele
         is_own = (base := base_of(tensor)).op is not None and _is_owned(base, block)
         return tensor if is_own else stored_copy(Builder.before(block.terminator), tensor, sizes)
 
-    _cut_long_chains(block, sizes)
     updates = updates_in_place(block, sizes, tile_elements, settled)
     for op in block:
         if (isinstance(op, Loop) or op.name in CONTROL_FLOW) and op not in kernel_scalars:
@@ -106,17 +104,6 @@ def _copy_of_base(builder: Builder, tensor: Value, sizes: Sizes) -> Value:
         return _copy(builder, tensor, sizes)
     source = view.operands[0]
     return builder.insert(view.clone({source: _copy_of_base(builder, source, sizes)})).result
-
-
-def _cut_long_chains(block: Block, sizes: Sizes) -> None:
-    """A tensor that two operands share counts twice, since it is read at two places."""
-    weights: dict[Value, int] = {}
-    for op in block:
-        if op.name in LAZY:
-            weights[op.result] = 1 + sum(weights.get(operand, 0) for operand in op.operands)
-            if weights[op.result] > MAX_LAZY_OPS:
-                uses = set(op.result.uses)
-                op.result.replace_uses(stored_copy(Builder.after(op), op.result, sizes), uses.__contains__)
 
 
 def _sink_into(region: Block, block: Block, kernel_scalars: set[Op]) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from tilewright.compiler.analysis.code_size import MAX_SHARED_CODE, code_size, make_room
 from tilewright.compiler.analysis.contractions import Contraction, contraction_of, reuses_inputs
 from tilewright.compiler.analysis.footprint import estimate, estimated_bytes, padded, points_in
 from tilewright.compiler.analysis.reductions import combiners_of
@@ -16,7 +17,7 @@ from tilewright.compiler.ir.affine import ONE, ZERO
 from tilewright.compiler.ir.core import Block, Op, Value
 from tilewright.compiler.ir.ops import Slice, Structured, counted_loops, has_effects
 from tilewright.compiler.ir.scalar_ops import SCALAR_OPS
-from tilewright.compiler.schedule.buffers import MAX_LAZY_OPS, STORED
+from tilewright.compiler.schedule.buffers import STORED
 from tilewright.compiler.schedule.placement import LAZY, RESHAPES, base_of
 from tilewright.compiler.tiling.producers import tileable_loops
 
@@ -117,8 +118,7 @@ class Node:
 class Graph:
     def __init__(self, block: Block, sizes: Sizes, kernel_scalars: Collection[Op]) -> None:
         self.block, self.sizes = block, sizes
-        self.nodes: dict[Op, Node] = {}
-        self._weights: dict[Op, int] = {}  # of each op that is recomputed: the ops that this takes
+        self._inlined: set[Op] = set()
         self.in_memory = {
             base_of(value)
             for op in block
@@ -128,24 +128,38 @@ class Graph:
             for value in op.all_operands()
         }
         for op in block:
-            if op.name in LAZY or op in kernel_scalars or isinstance(op, Structured):
-                weight = 1 + sum(self._weights.get(value.op, 0) for value in op.all_operands() if value.op)
-                if isinstance(op, Structured) and op.name not in LAZY and not self._is_recomputed(op, weight):
-                    self.nodes[op] = self._trace(op)
-                else:
-                    self._weights[op] = weight
+            if isinstance(op, Structured) and op.name not in LAZY:
+                make_room(op, self._inlined, self._recomputed_by(op), self._inlined.remove)
+                if self._is_recomputed(op):
+                    self._inlined.add(op)
+            elif op.name in LAZY or op in kernel_scalars:
+                self._inlined.add(op)
+        self.nodes: dict[Op, Node] = {
+            op: self._trace(op) for op in block if isinstance(op, Structured) and op not in self._inlined
+        }
 
     def is_inlined(self, op: Op) -> bool:
-        return op in self._weights
+        return op in self._inlined
 
-    def _is_recomputed(self, op: Structured, weight: int) -> bool:
+    def _recomputed_by(self, op: Op) -> Iterator[Op]:
+        """The nearest ops that `op` computes for itself, looking through views."""
+        pending, seen = op.all_operands(), set()
+        while pending:
+            if (source := pending.pop().op) and source in self._inlined and source not in seen:
+                seen.add(source)
+                if isinstance(source, Structured) and source.name not in LAZY:
+                    yield source
+                else:
+                    pending += source.all_operands()
+
+    def _is_recomputed(self, op: Structured) -> bool:
         """Whether each reader computes its own elements of `op`, so that they are never stored."""
         if STORED in op.tags or not self.in_memory.isdisjoint(op.results):
             return False
         if not op.is_elementwise:  # each reader merges a few partial results sooner than a launch would
             return MERGE in op.tags and self._is_light_merge(op)
         readers = list(_readers(op))
-        if not readers or weight > MAX_LAZY_OPS:
+        if not readers or (len(readers) > 1 and code_size([op], self._inlined) > MAX_SHARED_CODE):
             return False
         read = sum(self._stored_bytes(tensor) for tensor in op.all_operands() if tensor.is_tensor)
         adds_no_traffic = 4 * read <= 5 * sum(estimated_bytes(result, self.sizes) for result in op.results)
@@ -181,7 +195,7 @@ class Graph:
                 continue
             seen.add(access)
             source = value.op
-            if source is not None and source in self._weights:
+            if source is not None and source in self._inlined:
                 node.inlined.add(source)
                 if source.name in RESHAPES and not base_of(value).defined_by("linalg.generic", *LAZY):
                     node.reads[access] = None  # a view of memory that is already there

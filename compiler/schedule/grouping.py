@@ -75,11 +75,13 @@ class Grouping:
 
     def _join_producers(self, node: Node) -> None:
         op, producers = node.op, self._producers(node)
+        refused: dict[Hashable, str] = {}  # many producers may be in one group
         # The latest comes first: until it has joined, it may stand between this node and the others.
         for producer in sorted(producers, key=lambda p: -p.op.order()):
             first, second = self._vertices[producer.op], self._vertices[op]
-            if first is not second and (reason := self._merge(first, second, None)):
-                self._refusals[producer.op, op] = reason
+            pair = first.group, second.group
+            if first is not second and (reason := refused.get(pair) or self._merge(first, second, None)):
+                self._refusals[producer.op, op] = refused[pair] = reason
 
     def _sources(self, op: Op) -> Iterator[Op]:
         pending, seen = op.all_operands(), set()

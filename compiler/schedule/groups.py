@@ -7,6 +7,7 @@ from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from tilewright.compiler.analysis.code_size import code_size, loaded_tensors
 from tilewright.compiler.analysis.footprint import estimate, live_bytes, padded, points_in, power_of_two
 from tilewright.compiler.analysis.sizes import Sizes
 from tilewright.compiler.ir.affine import Expr
@@ -86,6 +87,17 @@ class Group:
     @cached_property
     def ops(self) -> list[Op]:
         return in_order({op for node in self.nodes for op in (node.op, *node.inlined)})
+
+    @property
+    def code_size(self) -> int:
+        in_one_pass = self.dot is not None or self.inner(self.dims) <= self.resident
+        return code_size((node.op for node in self.nodes), set(self.ops), in_one_pass)
+
+    @property
+    def loads(self) -> int:
+        """How many loads of whole blocks its code has. The assembler issues them before it uses the first."""
+        tensors = loaded_tensors((node.op for node in self.nodes), set(self.ops))
+        return sum(points_in(self.setting.sizes.shape(t)) * len(tensors) >= self.volume // 2 for t in tensors)
 
     @cached_property
     def work(self) -> int:

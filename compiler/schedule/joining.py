@@ -6,12 +6,12 @@ from collections.abc import Iterable, Iterator
 from itertools import combinations, product
 from typing import NamedTuple
 
+from tilewright.compiler.analysis.code_size import MAX_CODE
 from tilewright.compiler.ir.core import Op, Value
 from tilewright.compiler.ir.types import F32
 from tilewright.compiler.schedule.graph import Loops, Node, name_of
 from tilewright.compiler.schedule.groups import Dimension, Group, Setting
 
-_MAX_OPS = 160
 _MAX_CONTRACTIONS = 2
 _MAX_WALKED_CONTRACTIONS = 4
 _DOMINANT = 8  # a group with this many times another's volume does not give up a dimension for it
@@ -38,8 +38,6 @@ class _Edge(NamedTuple):
 def joined(first: Group, second: Group, shared: Shared | None) -> Group | str:
     """The group of both, or the reason against it."""
     setting, nodes = first.setting, first.nodes + second.nodes
-    if len(first.ops) + len(second.ops) > _MAX_OPS:
-        return "the kernel is long enough already"
     if len({setting.passes[node.op] for node in nodes if node.op in setting.passes}) > 1:
         return "they are different passes over a product, and each computes it for itself"
     if any(node.is_stencil for node in nodes) and not all(node.op.is_elementwise for node in nodes):
@@ -66,7 +64,9 @@ def joined(first: Group, second: Group, shared: Shared | None) -> Group | str:
         dominant = _DOMINANT_IF_SPLIT if all(dim in kept for dim in given_up) else _DOMINANT
         if given_up and large.volume >= dominant * small.volume and not (small.is_heavy or is_tiny):
             return "the larger would lose a parallel dimension to the much smaller"
-    return _why_slower(group, first, second) or group
+    if reason := _why_slower(group, first, second):
+        return reason
+    return group if group.code_size <= MAX_CODE else "the kernel is long enough already"
 
 
 def _paired(

@@ -76,7 +76,7 @@ def schedule_for(
         persistent_programs=persistent,
         num_warps=warps,
         num_stages=stages,
-        registers=all_registers if programs == 1 and not dots else 0,
+        registers=all_registers if (programs == 1 or tiling.is_crowded) and not dots else 0,
         stage_bytes=target.shared_bytes // (stages + 1),
     )
 

@@ -19,6 +19,7 @@ from tilewright.compiler.schedule.graph import Graph, name_of
 from tilewright.compiler.schedule.grouping import Grouping
 from tilewright.compiler.schedule.groups import Group, Setting
 from tilewright.compiler.schedule.launches import schedule_for
+from tilewright.compiler.schedule.long_views import store_long_views
 from tilewright.compiler.schedule.loops import move_loops_to_kernels
 from tilewright.compiler.schedule.maxima import round_across_loops, round_passed_terms
 from tilewright.compiler.schedule.padding import pad_contractions
@@ -54,6 +55,7 @@ class Scheduler:
             self.setting.passes.update(recompute_products(block, self.sizes, width, self.setting.repairs))
             _remove_dead(block)
             pad_contractions(block, self.setting)
+            store_long_views(block, self.sizes, self.setting.target.tile_elements)
             assign_buffers(block, self.sizes, self._kernel_scalars, self.setting.target.tile_elements)
             _remove_dead(block)
             while self._form_dispatches(block):

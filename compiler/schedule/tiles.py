@@ -16,6 +16,7 @@ from tilewright.compiler.schedule.groups import Dimension, Group
 from tilewright.compiler.schedule.target import Target
 from tilewright.compiler.schedule.tiling import Tiles, Tiling, programs_of
 
+_FEW_LOADS = 12  # of which a thread has the registers to hold its full share at once
 _STENCIL_SHRINK = 4  # of a tile, and of each thread's share of it
 
 
@@ -40,6 +41,14 @@ def spans_warps(row: Sequence[Expr], target: Target) -> bool:
 
 
 def choose_tiling(group: Group) -> Tiling:
+    tiling = _tiling(group)
+    if group.dot or tiling.thread_elements or (loads := group.loads) <= _FEW_LOADS:
+        return tiling
+    share = group.setting.target.thread_elements // (2 if loads <= 2 * _FEW_LOADS else 4)
+    return replace(tiling, thread_elements=max(1, share), is_crowded=True)
+
+
+def _tiling(group: Group) -> Tiling:
     target = group.setting.target
     parallel = [dim for dim in group.dims if not dim.is_reduced]
     gains_programs = group.time(parallel) > group.time(group.dims) + target.launch_bytes
@@ -68,6 +77,7 @@ def choose_tiling(group: Group) -> Tiling:
     else:
         block = min(group.resident // 2, target.tile_elements * (1 if across == 1 else 2))
     prefetches = not passes_again and across == 1 and stream.extent % VECTOR_ELEMENTS == ZERO
+    prefetches = prefetches and _has_room_to_prefetch(group, stream, block)
     return Tiling(tiles, block, stream, max(1, block // across), prefetches=prefetches)
 
 
@@ -96,7 +106,22 @@ def _split_tiling(group: Group) -> Tiling:
         return Tiling(tiles, group.resident)
     if len(group.nodes) == 1:
         return Tiling(banded, target.tile_elements)  # the generator loops
-    return Tiling(banded, group.resident, band, tiles[band], prefetches=True)
+    return Tiling(
+        banded, group.resident, band, tiles[band], prefetches=_has_room_to_prefetch(group, band, block)
+    )
+
+
+def _has_room_to_prefetch(group: Group, stream: Dimension, block: int) -> bool:
+    """Each stage but one keeps a block of every walked tensor in shared memory."""
+    own, target = {node.op for node in group.nodes}, group.setting.target
+    walked = {
+        tensor
+        for node in stream.loops
+        for tensor, loops in node.reads
+        if tensor.op not in own and len(loops) == node.op.num_loops
+    }
+    buffers = (target.stages - 1) * block * sum(tensor.element.bytes for tensor in walked)
+    return buffers <= target.shared_bytes
 
 
 def _grown_tiles(group: Group, grid: Sequence[Dimension]) -> Tiles:

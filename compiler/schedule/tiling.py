@@ -19,6 +19,7 @@ class Tiling:
     stages: int | None = None  # of a pipelined loop, if not the target's
     thread_elements: int | None = None  # likewise
     prefetches: bool = False  # whether a walk with no dot loads ahead
+    is_crowded: bool = False  # whether a thread has so many loads in flight that it needs all its registers
     is_persistent: bool = False  # whether one program on each multiprocessor takes tile after tile
 
     @property

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from tilewright.compiler.analysis.footprint import padded, points_in
 from tilewright.compiler.analysis.sizes import Sizes
+from tilewright.compiler.ir.affine import Expr
 from tilewright.compiler.ir.builder import Builder, parallel_insert
 from tilewright.compiler.ir.core import Block, Index, Value
 from tilewright.compiler.ir.ops import For, Forall, Slice
 from tilewright.compiler.schedule.placement import base_of
-from tilewright.compiler.tiling.loops import tiled_forall
+from tilewright.compiler.tiling.loops import Tile, tiled_forall
 
 _SMALL_SHARE = 4  # a window with at most this fraction of its destination is worth a launch of its own
 
@@ -46,14 +47,20 @@ def updates_in_place(
     return writes
 
 
-def _as_forall(insert: Slice, source: Value, sizes: Sizes, room: int) -> Forall:
-    builder, shape, spans = Builder.before(insert.block.terminator), sizes.each(insert.sizes), list[int]()
+def copying_forall(
+    builder: Builder, shape: Sequence[Expr], whole: Value, sizes: Sizes, room: int
+) -> tuple[Forall, Tile]:
+    """A forall over `shape` in tiles of `room` elements, which writes nothing to `whole` yet."""
+    spans: list[int] = []
     for size in reversed(shape):
         spans.insert(0, min(room, padded(size)))
         room //= spans[0]
-    grid, tile = tiled_forall(
-        builder, sizes, [builder.materialize(size) for size in shape], spans, [insert.whole]
-    )
+    return tiled_forall(builder, sizes, [builder.materialize(size) for size in shape], spans, [whole])
+
+
+def _as_forall(insert: Slice, source: Value, sizes: Sizes, room: int) -> Forall:
+    builder = Builder.before(insert.block.terminator)
+    grid, tile = copying_forall(builder, sizes.each(insert.sizes), insert.whole, sizes, room)
     body = Builder.before(grid.body.terminator)
     starts, lengths = ([items[d] for d in insert.kept_dims] for items in tile)
     part = body.extract_slice(source, starts, lengths)

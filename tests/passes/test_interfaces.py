@@ -1,9 +1,10 @@
 import pytest
 
 from tests.support.filecheck import assert_same_results, random_arguments
+from tilewright.compiler.analysis.code_size import LOAD, MAX_CODE
 from tilewright.compiler.diagnostics import CompileError, Refusal
+from tilewright.compiler.ir.scalar_ops import SCALAR_OPS
 from tilewright.compiler.passes.collapsing import collapse_loops
-from tilewright.compiler.passes.fusion import MAX_BODY_OPS
 from tilewright.compiler.passes.normalize import normalize
 from tilewright.compiler.passes.registry import PASSES
 from tilewright.compiler.syntax.parser import parse
@@ -56,11 +57,12 @@ def test_collapse_loops(order, step, group, reason):
 
 
 def test_a_long_chain_is_cut_at_the_cap_and_says_why():
-    function, notes = chain(2 * MAX_BODY_OPS + 100), []
+    most = (MAX_CODE - LOAD) // SCALAR_OPS["math.sin"].cost
+    function, notes = chain(2 * most + 10), []
     normalize(function, notes)
-    assert [len(list(op.body)) - 1 for op in generics(function)] == [100, MAX_BODY_OPS, MAX_BODY_OPS]
-    assert [note.at.line for note in notes] == [101, 101 + MAX_BODY_OPS]
-    assert all(f"more than {MAX_BODY_OPS} ops" in note.reason for note in notes)
+    assert [len(list(op.body)) - 1 for op in generics(function)] == [10, most, most]
+    assert [note.at.line for note in notes] == [11, 11 + most]
+    assert all("long enough" in note.reason for note in notes)
 
 
 def test_calling_a_declaration_is_a_located_error():
