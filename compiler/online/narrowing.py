@@ -9,8 +9,9 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
-from tilewright.compiler.analysis.casts import carried_by
+from tilewright.compiler.analysis.casts import WIDENING, carried_by, only_casts
 from tilewright.compiler.analysis.contractions import contraction_of
 from tilewright.compiler.analysis.reductions import single_combiner
 from tilewright.compiler.analysis.sizes import Sizes
@@ -155,9 +156,16 @@ def split_factors(op: Structured) -> None:
     def rounded(value: Value) -> Value:
         return as_float(builder, as_float(builder, value, BF16), F32)
 
+    def is_widened(factor: Value) -> bool:
+        try:
+            return narrow_type(Terms(partial(only_casts, kinds=WIDENING)).within(op, factor)) is BF16
+        except TooComplex:
+            return False
+
     for position, factor in enumerate(list(product.operands)):
-        widening = factor.defined_by("arith.extf")
-        if not widening or widening.operands[0].element is not BF16:
+        if not is_widened(factor):
             high = rounded(factor)
             low = rounded(builder.scalar("arith.subf", factor, high))
             product.set_operand(position, builder.scalar("arith.addf", high, low))
+        elif not factor.defined_by("arith.extf"):  # another op has widened it
+            product.set_operand(position, rounded(factor))

@@ -90,6 +90,10 @@ _LOSSES = [
     "lp.gather(1, labels[:, None])",
     "lp",
 ]
+_UNDER_A_HIGHER_MAX = [
+    "torch.cat([s, 4 * q[..., :1].to(s.dtype)], -1).softmax(-1)[..., :-1]",
+    "(s - TOP(s).clamp(min=10)).exp() / S((s - TOP(s).clamp(min=10)).exp())",
+]
 _EPILOGUES = ["o", "o", "o", "o * torch.sigmoid(q)", "o + q", "o - v.mean(-2, keepdim=True)"]
 
 
@@ -201,6 +205,7 @@ def _loss(writer, target):
         writer.let(name, _SOFTMAXES, logits)
         writer.let(f"l{name}", _LOG_SOFTMAXES, logits)
     writer.let("result", _LOSSES)
+    writer.let("result", [*["result"] * 5, "result.mean().reshape(1)"])
 
 
 def _attention_operands(writer, target):
@@ -229,6 +234,7 @@ def _attention(writer, target):
         writer.let("o", ["e.to(v.dtype) @ v / S(e)"])
     else:
         writer.weights("p", "s")
+        writer.let("p", [*["p"] * 8, *_UNDER_A_HIGHER_MAX])
         writer.let("o", ["p.to(v.dtype) @ v"])
     writer.let("result", _EPILOGUES)
 
