@@ -16,7 +16,7 @@ _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 # In these, `S(x)`, `M(x)` and `MEAN(x)` are the sum, the max and the mean of each row.
 # `TOP(x)` is a max that only stabilises a softmax.
 _REDUCTIONS = {"S": "sum", "M": "amax", "TOP": "amax", "MEAN": "mean"}
-_LOGITS = ["{0}", "{0}", "{0} / 0.7", "{0} * 0.125", "30 * torch.tanh({0} / 30)", "{0} - M({0})"]
+_LOGITS = ["{0}", "{0}", "{0} / 0.7", "{0} * 0.125", "30 * torch.tanh({0} / 30)", "{0} - {1}({0})"]
 _MASKINGS = [
     "{0}.masked_fill(~mask, {1})",
     "torch.where(mask, {0}, {1})",
@@ -136,13 +136,13 @@ class _Writer:
             self.is_wide = True
             self.lines += [(name, f"{name}.to(wide)") for name in names]
 
-    def logits(self, *names):
+    def logits(self, *names, top="M"):
         """Scales them alike, and may mask them."""
         limits = torch.finfo(torch.float32 if self.is_wide else self.dtype)
         hidden = self.rng.choice(["-inf", limits.min, limits.min, -1e9 if limits.max > 1e9 else -1e4])
         scaling, masking = self.rng.choice(_LOGITS), self.rng.choice(_MASKINGS)
         for name in names:
-            self.let(name, [scaling], name)
+            self.let(name, [scaling], name, top)
             if self.rng.random() < 0.7:
                 self.let(name, [masking], name, hidden)
 
@@ -228,7 +228,7 @@ def _attention(writer, target):
         writer.let("mask", [f"{ahead} <= 0", f"{ahead} < 0", f"({ahead}).abs() < 9"])
     writer.let("s", ["q @ k.mT / 4", "(q * 0.25) @ k.mT"])
     writer.widen(0.6, "s")
-    writer.logits("s")
+    writer.logits("s", top="TOP")
     if writer.rng.random() < 0.25:
         writer.let("e", ["(s - TOP(s)).exp()", "torch.where(mask, (s - TOP(s)).exp(), 0)"])
         writer.let("o", ["e.to(v.dtype) @ v / S(e)"])
