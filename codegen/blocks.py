@@ -40,6 +40,7 @@ class Block:
     constant: Scalar | None = None
     zero_outside: Mask = frozenset()
     unrounded: Block | None = None  # the f32 that it is the nearest to
+    factors: tuple[Block, ...] = ()  # the two floats that it is the product of
 
     def along(self, axes: Axes) -> str:
         """The text of this block where it meets others, which together have `axes`."""
@@ -134,7 +135,17 @@ class Blocks:
             return present[0] if present else None
         return self.apply(" & ".join(f"{{{i}}}" for i in range(len(present))), I1, *present, hint="inside")
 
+    def multiply_add(self, left: Block, right: Block) -> Block | None:
+        """`left + right` in one instruction, if one is a product that has no fewer lanes than their sum."""
+        for product, addend in ((right, left), (left, right)):
+            if product.factors and set(addend.axes) <= set(product.axes):
+                operands = map(_as_number, (*product.factors, addend))
+                return self.apply("tl.fma({0}, {1}, {2})", product.type, *operands, hint="summed")
+        return None
+
     def combine(self, name: str, left: Block, right: Block) -> Block:
+        if name == "arith.addf" and (fused := self.multiply_add(left, right)):
+            return fused
         operands = _plain(left, right) if SCALAR_OPS[name].literals else (left, right)
         return self.apply(scalars.combine(name, left.type, "{0}", "{1}"), left.type, *operands)
 
@@ -158,18 +169,17 @@ class Blocks:
 
 
 def _plain(left: Block, right: Block) -> tuple[Block, Block]:
-    """The two, with one constant as a Python number if Triton will give it the other's type."""
+    """The two, with one constant as a Python number."""
+    if left.constant is None:
+        return left, _as_number(right)
+    return (_as_number(left) if right.constant is None else left), right
 
-    def spelled(block: Block) -> Block:
-        if block.constant is None or block.type not in (F32, I32):
-            return block
-        return replace(block, text=scalars.plain_number(block.constant, block.type) or block.text)
 
-    return (
-        (left, spelled(right))
-        if left.constant is None
-        else (spelled(left) if right.constant is None else left, right)
-    )
+def _as_number(block: Block) -> Block:
+    """A constant as a Python number, if Triton will give that the type of the tensor beside it."""
+    if block.constant is None or block.type not in (F32, I32):
+        return block
+    return replace(block, text=scalars.plain_number(block.constant, block.type) or block.text)
 
 
 def lanes_in(axes: Iterable[Axis]) -> int:

@@ -91,6 +91,14 @@ def reciprocal(x):
         return 1.0 / x
 
 
+def fast_exp2(x):
+    """A subnormal result may be 0."""
+    if USES_PTX:
+        return tl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
+    else:
+        return tl.exp2(x)
+
+
 def round_to_bfloat16(x):
     """From f32 to f32. The cast of one element would queue with `exp` for the special function unit."""
     if USES_PTX:
@@ -112,7 +120,7 @@ def fast_tanh(x):
     """Near zero the quotient would cancel, and three terms of the series are exact enough."""
     square = x * x
     series = x * tl.fma(tl.fma(square, 0.13333334, -0.33333334), square, 1.0)
-    quotient = reciprocal(tl.exp2(x * 2.88539) + 1.0)
+    quotient = reciprocal(fast_exp2(x * 2.88539) + 1.0)
     return tl.where(square < 0.02, series, tl.fma(quotient, -2.0, 1.0))
 
 
@@ -120,10 +128,8 @@ def fast_erf(x):
     """A fit to the logarithm of erfc, good to 2e-6. Near zero that would cancel, and the series serves."""
     size = tl.minimum(tl.abs(x), 4.0)
     fit = tl.fma(tl.fma(tl.fma(size, 0.0001706159, -0.0037125067), size, 0.030803781), size, -0.14950345)
-    large = 1.0 - tl.exp2(tl.fma(tl.fma(fit, size, -0.9182576), size, -1.6279148) * size)
-    sign = x.to(tl.uint32, bitcast=True) & 0x80000000
-    signed = (large.to(tl.uint32, bitcast=True) | sign).to(tl.float32, bitcast=True)
-    return tl.where(tl.abs(x) > 0.06, signed, x * tl.fma(x * x, -0.3758, 1.1283792))
+    large = 1.0 - fast_exp2(tl.fma(tl.fma(fit, size, -0.9182576), size, -1.6279148) * size)
+    return tl.where(tl.abs(x) > 0.06, libdevice.copysign(large, x), x * tl.fma(x * x, -0.3758, 1.1283792))
 
 
 def cube_root(x):

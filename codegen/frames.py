@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tilewright.codegen import runs, scalars
 from tilewright.codegen.blocks import Block, Mask, union
@@ -125,13 +125,15 @@ class Frame:
             ((i, constant),) = constants
             texts[i] = scalars.bare_literal(op, i, constant) or texts[i]
         is_stored = scalars.yields_storage_type(op)
-        rendered = scalars.render(op, texts, op in self.environment.precision.exact)
+        rendered = scalars.render(op, texts, self.environment.precision.is_exact(op))
         if op.name == "arith.subi" and op.result.type is not I1 and runs.follows_position(op.operands[1]):
             rendered = [f"{texts[0]} + {runs.negated(texts[1])}"]
         results = [
             self.blocks.define(text, axes, r.element if is_stored else r.element.widened, _hint(op))
             for r, text in zip(op.results, rendered, strict=True)
         ]
+        if op.name == "arith.mulf":
+            return [replace(results[0], factors=tuple(operands))]
         return [runs.unaligned(self.blocks, *results)] if runs.op_breaks_a_run(op, operands) else results
 
     def _in_32_bits(self, pair: Sequence[Value]) -> list[Block] | None:

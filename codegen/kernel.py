@@ -142,10 +142,10 @@ class _Emitter:
             options["maxnreg"] = self.schedule.registers
         if any(line.lstrip().startswith("tl.device_assert(") for line in lines):
             options |= {"debug": True, "sanitize_overflow": False}
-        if any(map(self.surroundings.precision.forbids_fusing, self.loop.walk())):
+        # LLVM and ptxas fuse whatever they find side by side. Without that, the source says what fuses.
+        if not all(map(self.surroundings.precision.is_free, self.loop.walk())):
             options["enable_fp_fusion"] = False
-        # NVIDIA's math library takes subnormals as zero unless told not to.
-        if self.surroundings.is_nvidia and not self.surroundings.precision.exact.isdisjoint(self.loop.walk()):
+        if self.surroundings.is_nvidia:  # whose math library would take subnormals as zero
             options["enable_reflect_ftz"] = False
         return options
 

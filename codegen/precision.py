@@ -1,35 +1,36 @@
-"""Finds the values whose last bit matters, which must not be approximated, fused or rounded on the way."""
+"""What the generator may approximate, fuse, flush to zero or round, in one function."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable
+from collections.abc import Mapping
 from dataclasses import dataclass
 
-from tilewright.compiler.analysis.float_flow import behind, centrings, extreme_term, sources_of
+from tilewright.compiler.analysis.accuracy import Accuracy, accuracies
+from tilewright.compiler.analysis.float_flow import behind, behind_moves, rounds
 from tilewright.compiler.ir.core import Op, Value
-from tilewright.compiler.ir.ops import Forall, Function, Structured, constant_of
+from tilewright.compiler.ir.ops import Forall, Function
 from tilewright.compiler.ir.types import ScalarType
-from tilewright.compiler.schedule.maxima import is_narrow_row_max
+from tilewright.compiler.schedule.rounding import is_narrow_row_max
 
-_STEPS = frozenset(
-    [
-        *(f"math.{name}" for name in ("floor", "ceil", "round", "roundeven", "trunc")),
-        *(f"arith.{name}" for name in ("fptosi", "fptoui", "remf", "bitcast")),
-    ]
-)
-_PRODUCTS = ("arith.mulf", "math.powf", "math.fpowi")  # a small power is spelled as multiplications
+# The operand of each op that gives an infinity at zero, or a normal number for a subnormal one.
+_STEEP_AT_ZERO = {
+    **{f"math.{name}": 0 for name in ("log", "log2", "log10", "sqrt", "rsqrt", "cbrt", "powf")},
+    "arith.divf": 1,
+}
+_SCALINGS = ("arith.mulf", "arith.divf", "arith.truncf")
 
 
 @dataclass(frozen=True)
 class Precision:
-    exact: frozenset[Op]  # their results reach an op that turns a small error into a large one
-    repeatable: frozenset[Op]  # they may be approximate, but must give each reader the same bits
+    accuracies: Mapping[Op, Accuracy]
+    keep_subnormals: frozenset[Op]  # their results may not be flushed to zero
     unrounded: frozenset[Value]  # narrow maxima that one kernel leaves in f32, for another to subtract
 
-    def forbids_fusing(self, op: Op) -> bool:
-        """Whether `op` is a product that must be rounded before it is added to."""
-        return op.name in _PRODUCTS and (op in self.exact or op in self.repeatable)
+    def is_exact(self, op: Op) -> bool:
+        return self.accuracies.get(op) is Accuracy.EXACT
+
+    def is_free(self, op: Op) -> bool:
+        return op not in self.accuracies
 
     def stored_as(self, tensor: Value) -> ScalarType:
         return tensor.element.widened if tensor in self.unrounded else tensor.element
@@ -37,15 +38,13 @@ class Precision:
 
 def precision_of(function: Function) -> Precision:
     ops = list(function.walk())
-    steps = [op for op in ops if op.name in _STEPS or _may_flip(op)]
-    exact = _ops_of(behind(operand for op in steps for operand in op.operands)).union(steps)
-    # y - max(y) must be 0 at the maximum, even if the max comes from another kernel.
-    found = centrings(ops)
-    terms = [term for op in ops for result in op.results if (term := extreme_term(result))]
-    centred = [*terms, *(centring.value for centring in found)]
-    pivots = behind(centring.pivot for centring in found)
-    unrounded = (value for value in pivots if _is_between_kernels(value) and _holds_maxima(value))
-    return Precision(exact, _ops_of(behind(centred)), frozenset(unrounded))
+    found = accuracies(ops)
+    steep = (op.operands[_STEEP_AT_ZERO[op.name]] for op in ops if op.name in _STEEP_AT_ZERO)
+    scaled = behind(steep, lambda value: not rounds(value) or value.defined_by(*_SCALINGS) is not None)
+    passed = (result for op in found for result in op.results if _is_between_kernels(result))
+    return Precision(
+        found, frozenset(value.op for value in scaled if value.op), frozenset(filter(_holds_maxima, passed))
+    )
 
 
 def _is_between_kernels(tensor: Value) -> bool:
@@ -58,21 +57,6 @@ def _is_between_kernels(tensor: Value) -> bool:
 
 
 def _holds_maxima(tensor: Value) -> bool:
-    if tensor.op is None or isinstance(tensor.op, Structured):
-        return is_narrow_row_max(tensor)
-    return any(_holds_maxima(source) for source in sources_of(tensor) if source.is_tensor)
-
-
-def _may_flip(op: Op) -> bool:
-    if op.name != "arith.cmpf" or op.attrs["predicate"] in ("ord", "uno", "true", "false"):
-        return False
-    if op.operands[0] is op.operands[1] or any(math.isinf(constant_of(v) or 0) for v in op.operands):
-        return False
-    # A select between the two compared values is a max or a min, and has no step.
-    return not all(
-        user.name == "arith.select" and set(user.operands[1:]) == set(op.operands) for user in op.result.users
+    return tensor.element is not tensor.element.widened and any(
+        map(is_narrow_row_max, behind_moves([tensor]))
     )
-
-
-def _ops_of(values: Iterable[Value]) -> frozenset[Op]:
-    return frozenset(value.op for value in values if value.op)

@@ -1,4 +1,4 @@
-"""Cheaper spellings of scalar ops, for operands that are known to stay within a range."""
+"""Cheaper spellings of scalar ops, where the range of the operands or the readers of the result allow."""
 
 from __future__ import annotations
 
@@ -14,16 +14,24 @@ from tilewright.compiler.ir.scalar_table import SMALLEST_NORMAL
 from tilewright.compiler.ir.types import F8E4M3FN, F32
 
 _LARGEST_F8E4M3FN = 448.0
+# Triton's own give the same bits, but spend three more instructions on subnormal results.
+_FLUSHING = {"math.exp": "fast_exp2({0} * 1.442695)", "math.exp2": "fast_exp2({0})"}
 
 
 def shortcut(blocks: Blocks, op: Op, operands: Sequence[Block], precision: Precision) -> Block | None:
     """The result of `op`, if it has one. The operands are widened."""
+    if op.name == "arith.addf" and precision.is_free(op):
+        return blocks.multiply_add(*operands)
     if not operands or operands[0].type is not F32:
         return None
     if op.name == "arith.truncf" and not directed_rounding(op):
         return _rounded(blocks, op, operands[0])
-    if op.name == "arith.divf" and op not in precision.exact:
-        return _quotient(blocks, op, operands, may_multiply=op not in precision.repeatable)
+    if precision.is_exact(op) or op in precision.keep_subnormals:
+        return None
+    if op.name == "arith.divf":
+        return _quotient(blocks, op, operands, may_multiply=precision.is_free(op))
+    if op.name in _FLUSHING:
+        return blocks.apply(_FLUSHING[op.name], F32, *operands, hint="exp")
     return None
 
 

@@ -178,7 +178,7 @@ def _with_true_tensors(semantic: Any, method: Callable[..., Block], *args: Any, 
 
 def _mend_builder(patches: _Patches, debug: bool) -> None:
     builder = stock.interpreter_builder
-    dot, load = builder.create_dot, builder.create_masked_load
+    load = builder.create_masked_load
     extrema = {
         "create_maximumf": (np.maximum, 1),
         "create_maxnumf": (np.fmax, 1),
@@ -193,7 +193,7 @@ def _mend_builder(patches: _Patches, debug: bool) -> None:
         "unary_op": lambda x, function: _apply(function, x),
         "binary_op": lambda x, y, function: _apply(function, x, y),
         "create_fma": functools.partial(_apply, arithmetic.fused_multiply_add),
-        "create_dot": lambda x, y, *rest: dot(_widened(x), _widened(y), *rest),
+        "create_dot": lambda x, y, total, *_: _apply(arithmetic.add_product, total, x, y),
         "create_masked_load": lambda pointers, mask, other, *rest, **hints: load(
             pointers, mask, _undefined(pointers) if other is None else other, *rest, **hints
         ),
@@ -217,10 +217,6 @@ def _handle(values: Array, dtype: Any) -> Handle:
     if dtype in _NARROW:
         return stock.TensorHandle(arithmetic.narrow(values, _NARROW[dtype]), dtype)
     return stock.TensorHandle(values.astype(stock._get_np_dtype(dtype)), dtype)
-
-
-def _widened(handle: Handle) -> Handle:
-    return _handle(_values(handle), tl.float32) if handle.dtype in _NARROW else handle
 
 
 def _cast(source: Handle, to: Any, rounding: Any = None) -> Handle:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tilewright.compiler.analysis.accuracy import pinned
 from tilewright.compiler.analysis.reductions import combiners_of, loops_of
 from tilewright.compiler.ir.core import Value
 from tilewright.compiler.ir.ops import Structured
@@ -24,11 +25,12 @@ class Contraction:
     right: Value
     rows: frozenset[int]  # the kept loops that only `left` varies along
     columns: frozenset[int]  # and only `right`
+    is_repeated: bool  # another op computes it too, and only two dots add in the same order
 
     def suits_dot(self, rows: int, columns: int) -> bool:
         """Tensor cores pay even if most of their rows idle; f32 has none to gain by that."""
         fewest = 2 if self.operand_type.bytes == 2 else MIN_DOT_SIZE
-        return min(rows, columns) >= fewest and max(rows, columns) >= MIN_DOT_SIZE
+        return self.is_repeated or (min(rows, columns) >= fewest and max(rows, columns) >= MIN_DOT_SIZE)
 
     @property
     def operand_type(self) -> ScalarType:
@@ -73,7 +75,8 @@ def contraction_of(op: Structured) -> Contraction | None:
     left, right = (loops_of(op, factor) - set(op.reduction_loops) for factor in factors)
     if not left - right or not right - left:
         return None
-    return Contraction(factors[0], factors[1], frozenset(left - right), frozenset(right - left))
+    rows, columns = frozenset(left - right), frozenset(right - left)
+    return Contraction(factors[0], factors[1], rows, columns, is_repeated=pinned(op) is not None)
 
 
 def follows_contraction(op: Structured) -> bool:

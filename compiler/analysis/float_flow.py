@@ -2,53 +2,83 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import permutations
 from typing import NamedTuple
 
-from tilewright.compiler.analysis.reductions import combiner_of
+from tilewright.compiler.analysis.reductions import Combiner, combiner_of
 from tilewright.compiler.ir.core import Op, Value
-from tilewright.compiler.ir.ops import Forall, Loop, Structured
+from tilewright.compiler.ir.ops import Forall, Loop, Structured, constant_of
+from tilewright.compiler.ir.scalar_ops import SCALAR_OPS
+
+_CHOICES = frozenset(
+    f"arith.{name}" for name in ("select", "extf", "maximumf", "minimumf", "maxnumf", "minnumf", "negf")
+)
 
 
 class Centring(NamedTuple):
-    """`value - pivot`, or the reverse, where the pivot is computed from a max or a min."""
+    """The difference of `value` and `pivot`, which is computed from a max or a min."""
 
     op: Op
     value: Value
     pivot: Value
 
 
+def _float_combiner(result: Value) -> Combiner | None:
+    op = result.op
+    is_reduced = isinstance(op, Structured) and not op.is_elementwise and result.element.is_float
+    return combiner_of(op, result.position) if isinstance(op, Structured) and is_reduced else None
+
+
 def extreme_term(result: Value) -> Value | None:
     """The float that `result` is the max or the min of."""
-    if not isinstance(result.op, Structured) or not result.element.is_float:
-        return None
-    combiner = combiner_of(result.op, result.position)
+    combiner = _float_combiner(result)
     return combiner.term if combiner and combiner.name.startswith(("arith.max", "arith.min")) else None
 
 
+def summed_term(result: Value) -> Value | None:
+    """The float that `result` is the sum of."""
+    combiner = _float_combiner(result)
+    return combiner.term if combiner and combiner.name == "arith.addf" else None
+
+
 def centrings(ops: Sequence[Op]) -> list[Centring]:
+    """Sums count too, since the max may have been negated."""
     maxima = [result for op in ops for result in op.results if extreme_term(result)]
-    differences = [op for op in ops if maxima and op.name == "arith.subf"]
-    from_maxima = _ahead(maxima, behind(operand for op in differences for operand in op.operands))
+    differences = [op for op in ops if maxima and op.name in ("arith.subf", "arith.addf")]
+    operands = behind(operand for op in differences for operand in op.operands)
+    from_maxima = _ahead(maxima, operands)
+    are_maxima = _ahead(maxima, {value for value in operands if not rounds(value)})
     return [
         Centring(op, value, pivot)
         for op in differences
         for value, pivot in permutations(op.operands)
-        if pivot in from_maxima
+        if pivot in (from_maxima if op.name == "arith.subf" else are_maxima)
     ]
 
 
-def behind(values: Iterable[Value]) -> set[Value]:
-    """The floats that `values` are computed from, as far back as a sum, which is inexact anyway."""
+def rounds(value: Value) -> bool:
+    """Whether `value` is made by arithmetic, and not by moving, choosing or negating other floats."""
+    if value.is_tensor:
+        return summed_term(value) is not None
+    return value.op is not None and value.op.name in SCALAR_OPS and value.op.name not in _CHOICES
+
+
+def behind(values: Iterable[Value], passes: Callable[[Value], bool] = lambda _: True) -> set[Value]:
+    """`values` and the floats that they come from, as far back as a sum or a value that does not pass."""
     seen: set[Value] = set()
     pending = list(values)
     while pending:
         value = pending.pop()
         if value not in seen and value.element.is_float:
             seen.add(value)
-            pending += sources_of(value)
+            pending += sources_of(value) if passes(value) else ()
     return seen
+
+
+def behind_moves(values: Iterable[Value]) -> set[Value]:
+    """`values`, and the floats that they are copies of."""
+    return behind(values, lambda value: not rounds(value))
 
 
 def _ahead(values: Iterable[Value], among: set[Value]) -> set[Value]:
@@ -64,16 +94,12 @@ def _ahead(values: Iterable[Value], among: set[Value]) -> set[Value]:
 
 
 def sources_of(value: Value) -> Iterator[Value]:
-    """What it is computed from, one step back. A sum has none."""
+    """What `value` is computed from, one step back. A sum has none, as its order is free anyway."""
     op = value.op or value.block.parent
     if isinstance(op, Structured):
         if value.op is None:
             yield op.operands[value.position]
-        elif (
-            op.is_elementwise
-            or not (combiner := combiner_of(op, value.position))
-            or combiner.name != "arith.addf"
-        ):
+        elif (term := summed_term(value)) is None or _picks(term):
             yield op.yielded[value.position]
     elif isinstance(op, Loop):
         position = value.position if value.op else op.carried.index(value)
@@ -85,3 +111,10 @@ def sources_of(value: Value) -> Iterator[Value]:
     elif value.op:
         yield from value.op.operands
         yield from (operand for region in value.op.regions for operand in region.terminator.operands)
+
+
+def _picks(term: Value) -> bool:
+    """Whether a sum of `term` is a gather: it is zero but where two integers are equal."""
+    select = term.defined_by("arith.select")
+    test = select and select.operands[0].defined_by("arith.cmpi")
+    return bool(select and test and test.attrs["predicate"] == "eq" and constant_of(select.operands[2]) == 0)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
+from tilewright.compiler.analysis.accuracy import ACCURACY
 from tilewright.compiler.ir.affine import AffineMap, Expr, dim
 from tilewright.compiler.ir.attributes import Scalar
 from tilewright.compiler.ir.builder import Builder
@@ -121,7 +122,8 @@ class Terms:
             return self._intern(POSITION, INDEX, indices=(at[source.attrs["dim"]],))
         tensor = source.operands[0] if source.operands[0].is_tensor else None
         operands = tuple(self.within(op, v, at, depth + 1) for v in source.operands if v is not tensor)
-        return self._intern(source.name, value.element, operands, tuple(source.attrs.items()), tensor)
+        attrs = source.attrs | {key: source.tags[key] for key in source.tags.keys() & {ACCURACY}}
+        return self._intern(source.name, value.element, operands, tuple(attrs.items()), tensor)
 
     def _intern(
         self,
@@ -182,7 +184,9 @@ def build_generic(
                 values[part] = part.value
             elif part.kind != ELEMENT:
                 operands = [*filter(None, [part.value]), *(values[operand] for operand in part.operands)]
-                values[part] = inner.create(part.kind, operands, [part.type], dict(part.attrs)).result
+                made = inner.create(part.kind, operands, [part.type], dict(part.attrs))
+                made.tags = {key: made.attrs.pop(key) for key in made.attrs.keys() & {ACCURACY}}
+                values[part] = made.result
         return [inner.scalar(combiner, args[-1], values[term]) if combiner else values[term]]
 
     maps = [*(moved(element.indices) for element in elements), moved(tuple(map(dim, kept)))]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from functools import cached_property
 
+from tilewright.compiler.analysis.accuracy import accuracies, is_approximate, pin_arithmetic, told_apart
 from tilewright.compiler.analysis.sizes import Sizes
 from tilewright.compiler.autodiff import foralls, loops, regions, scatters, tensors
 from tilewright.compiler.autodiff.activity import active_values
@@ -20,6 +21,7 @@ from tilewright.compiler.ir.core import Op, Value
 from tilewright.compiler.ir.ops import Function
 from tilewright.compiler.passes.canonicalize import canonicalize
 from tilewright.compiler.passes.normalize import normalize
+from tilewright.compiler.schedule.rounding import round_before_steps
 from tilewright.compiler.syntax.module import callees_of
 
 _RULES: dict[str, Rule] = {
@@ -42,7 +44,9 @@ class Derivative:
     def __init__(self, function: Function, by: Sequence[int]) -> None:
         self._function, self._by = function.clone(), list(by)
         loops.unroll_within_bodies(self._function)
+        round_before_steps(self._function)
         self._has_narrow_floats = settle_precision(self._function)
+        _pin_repeated_values(self._function)
         active = active_values(self._function.args[position] for position in by)
         active.update(result for result in self._function.returned if 0 in result.shape)  # folded away
         self.varying = [
@@ -105,6 +109,14 @@ class Derivative:
             value.replace_uses(arg)
         canonicalize(function)
         return function
+
+
+def _pin_repeated_values(function: Function) -> None:
+    """So that what the backward pass computes again has the bits that the saved statistics came from."""
+    ops, saved = list(function.walk()), {value.op for value in costly_values(function)}
+    found, told = accuracies(ops), told_apart(ops)
+    repeated = (op for op in ops if not told.isdisjoint(op.results) and op not in saved)
+    pin_arithmetic(repeated, lambda op: found[op] if is_approximate(op) or op.regions else None)
 
 
 def _finish(function: Function, suffix: str, results: Sequence[Value]) -> None:

@@ -186,7 +186,6 @@ _FLOAT_ARITHMETIC = (
 )
 
 _ELEMENTARY_FUNCTIONS = (
-    # `tl.exp` spends three more instructions on subnormal results.
     _function("exp", "tl", 2, "g * y", exact="libdevice.exp({0})", fast="tl.exp2({0} * 1.442695)"),
     _function("exp2", "tl", 2, "g * y * LN2", exact="libdevice.exp2({0})"),
     _function("sqrt", "tl", 2, "g / (2 * y)", exact="tl.sqrt_rn({0})"),

@@ -10,8 +10,8 @@ from tilewright.compiler.ir.core import Block, Op, Value
 from tilewright.compiler.ir.ops import For, Loop, SerialLoop, Structured
 from tilewright.compiler.ir.types import ScalarType
 from tilewright.compiler.online.repairs import as_float
-from tilewright.compiler.schedule.maxima import is_narrow_row_max
 from tilewright.compiler.schedule.placement import CONTROL_FLOW, LAZY, RESHAPES, base_of
+from tilewright.compiler.schedule.rounding import is_narrow_row_max
 from tilewright.compiler.schedule.updates import updates_in_place
 
 STORED = "tilewright.stored"  # tags an op whose result must go to memory

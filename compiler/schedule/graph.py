@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from tilewright.compiler.analysis.accuracy import pinned
 from tilewright.compiler.analysis.code_size import MAX_SHARED_CODE, code_size, make_room
 from tilewright.compiler.analysis.contractions import Contraction, contraction_of, reuses_inputs
 from tilewright.compiler.analysis.footprint import estimate, estimated_bytes, padded, points_in
@@ -81,7 +82,8 @@ class Node:
         op = self.op
         if not all(map.is_projected_permutation for map in op.result_maps):
             return []
-        may_split = len(op.results) == 1 and MERGE not in op.tags and combiners_of(op)
+        keeps_order = MERGE in op.tags or (pinned(op) and self.is_product)
+        may_split = len(op.results) == 1 and not keeps_order and combiners_of(op)
         return [
             loop
             for loop in range(op.num_loops)

@@ -6,7 +6,6 @@ A dot's loads run ahead of it only if they are 16 bytes wide, and without that i
 from __future__ import annotations
 
 from tilewright.compiler.analysis.contractions import Contraction, contraction_of
-from tilewright.compiler.analysis.float_flow import behind, centrings
 from tilewright.compiler.analysis.footprint import estimate, points_in
 from tilewright.compiler.analysis.sizes import Shape, Sizes
 from tilewright.compiler.assumptions import VECTOR_BYTES
@@ -29,8 +28,7 @@ def pad_contractions(block: Block, setting: Setting) -> None:
         has_plain_maps = all(map.is_projected_permutation for map in op.input_maps)
         if contraction.operand_type.bytes > 2 or not has_plain_maps:
             continue
-        odd = [i for i in range(op.num_inputs) if _is_worth_copying(op, i, setting)]
-        if odd := [i for i in odd if not _must_stay_unrounded(op, op.inputs[i])]:
+        if odd := [i for i in range(op.num_inputs) if _is_worth_copying(op, i, setting)]:
             _pad_operands(op, contraction, odd, setting.sizes, copies)
 
 
@@ -46,14 +44,6 @@ def _is_worth_copying(op: Structured, position: int, setting: Setting) -> bool:
         and estimate(shape[densest]) > width
         and points_in(sizes.extents(op)) > width * points_in(shape)
     )
-
-
-def _must_stay_unrounded(op: Structured, tensor: Value) -> bool:
-    """Whether `op` subtracts a max from it, which may have seen more bits of it than a copy would hold."""
-    if tensor.op is None or tensor.element is tensor.element.widened:
-        return False
-    found = centrings([inner for outer in op.block for inner in outer.walk()])
-    return tensor in behind(centring.value for centring in found if op.contains(centring.op))
 
 
 def _pad_operands(

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Collection
-from functools import partial
+from collections.abc import Collection, Sequence
 
+from tilewright.compiler.analysis.accuracy import pinned
 from tilewright.compiler.diagnostics import Refusal, Span
+from tilewright.compiler.ir.affine import Expr
 from tilewright.compiler.ir.builder import Builder
 from tilewright.compiler.ir.core import Block, Op, Value
 from tilewright.compiler.ir.ops import Forall, Function, Structured, has_effects
@@ -21,9 +22,10 @@ from tilewright.compiler.schedule.groups import Group, Setting
 from tilewright.compiler.schedule.launches import schedule_for
 from tilewright.compiler.schedule.long_views import store_long_views
 from tilewright.compiler.schedule.loops import move_loops_to_kernels
-from tilewright.compiler.schedule.maxima import round_across_loops, round_passed_terms
 from tilewright.compiler.schedule.padding import pad_contractions
 from tilewright.compiler.schedule.placement import LAZY, host_blocks, is_scalar_op, place_scalars
+from tilewright.compiler.schedule.repeated_sums import settle_repeated_sums
+from tilewright.compiler.schedule.rounding import round_across_boundaries, round_before_steps, round_stored
 from tilewright.compiler.schedule.scans import split_scans
 from tilewright.compiler.schedule.schedule import Dispatch
 from tilewright.compiler.schedule.selections import split_selections
@@ -39,7 +41,9 @@ class Scheduler:
         self._kernel_scalars: set[Op] = set()
 
     def run(self) -> list[Dispatch]:
-        round_across_loops(self.function)
+        round_before_steps(self.function)
+        round_across_boundaries(self.function)
+        settle_repeated_sums(self.function, self.sizes)
         move_loops_to_kernels(self.function.body, self.sizes, self.setting.target.resident_bytes // 4)
         detach_shared_outs(self.function, self.sizes)
         self.refusals += serialize_unbounded(self.function, self.sizes)
@@ -49,7 +53,7 @@ class Scheduler:
             split_scans(block, self.sizes, self.setting.target)
         self._kernel_scalars = place_scalars(self.function)
         for block in host_blocks(self.function.body):
-            self.setting.repairs.update(make_online(block, self.sizes, partial(is_long, self.setting.target)))
+            self.setting.repairs.update(make_online(block, self.sizes, self._may_go_online))
             _remove_dead(block)
             width = self.setting.target.dot_width
             self.setting.passes.update(recompute_products(block, self.sizes, width, self.setting.repairs))
@@ -63,6 +67,9 @@ class Scheduler:
         loops = [op for block in host_blocks(self.function.body) for op in block if isinstance(op, Forall)]
         return [self._dispatches.get(loop) or self._as_written(loop) for loop in loops]
 
+    def _may_go_online(self, op: Structured, row: Sequence[Expr]) -> bool:
+        return not pinned(op) and is_long(self.setting.target, op, row)
+
     def _form_dispatches(self, block: Block) -> bool:
         """Returns whether there is more to do: merges of partial results are planned with their readers."""
         graph = Graph(block, self.sizes, self._kernel_scalars)
@@ -73,11 +80,11 @@ class Scheduler:
         stored = _stored_results(graph, crossing)
         passed_on = stored - set(self.function.returned)
         self.stored |= {op.span for op in graph.nodes if not passed_on.isdisjoint(op.results)}
+        round_stored(self.function, stored)
         positions = {op: float(position) for position, op in enumerate(block)}
         formed: set[Op] = set()
         for group, tiling in (split or tilings).items():
             names = [name_of(op) for op in group.ops if isinstance(op, Structured) and op.name not in LAZY]
-            round_passed_terms(group.ops, crossing)
             loop = form_dispatch(group, tiling, stored)
             _remove_dead(loop.body)
             schedule = schedule_for(loop, self.setting, tiling, group.dims)

@@ -15,6 +15,7 @@ from torch.fx import GraphModule, Node
 
 from tilewright.compiler.diagnostics import Error
 from tilewright.runtime.backend import decompositions, graphs
+from tilewright.runtime.backend.accuracy import pin_exact
 from tilewright.runtime.backend.assembly import assemble
 from tilewright.runtime.backend.attention import draw_masks_apart
 from tilewright.runtime.backend.in_place import scatter_into_fresh_results, update_inputs_in_place
@@ -87,6 +88,7 @@ def _compile(
         drop_needless_keeps(module)
         update_inputs_in_place(module.graph)
         draw_masks_apart(module.graph)
+        pin_exact(module.graph)
     scatter_along_rows(module.graph)
     _compile_subgraphs(settings, kind, module)
     placement = place(module.graph)

@@ -16,6 +16,7 @@ Size = Any
 """A sympy expression over the graph's size symbols."""
 
 UNROUNDED = "tilewright.unrounded"  # in the meta of a 16-bit product that is best kept in f32
+IS_SCORE = "tilewright.is_score"  # in the meta of a node that both passes compute: whether attention fuses it
 _KNOWN_NAMESPACES = ("aten", "prims", "tilewright")
 
 

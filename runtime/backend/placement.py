@@ -18,6 +18,7 @@ from tilewright.runtime.backend.lowering.pointwise import ALLOCATIONS
 from tilewright.runtime.backend.lowering.table import Kind, kind_of
 from tilewright.runtime.backend.matmuls import find_attention, has_epilogue
 from tilewright.runtime.backend.nodes import (
+    IS_SCORE,
     Symbols,
     aliases,
     example,
@@ -85,7 +86,13 @@ def place(graph: Graph) -> Placement:
     placement = lowerable(graph)
     attention = find_attention(placement.ours)
     products = [node for node in placement.ours if kind_of(node) is Kind.PRODUCT]
-    bare = [p for p in products if p not in attention.products and not has_epilogue(p, placement.ours)]
+
+    def is_fused(product: Node) -> bool:
+        if IS_SCORE in product.meta:  # both passes compute it, and the library would round it otherwise
+            return bool(product.meta[IS_SCORE])
+        return product in attention.products or has_epilogue(product, placement.ours)
+
+    bare = [product for product in products if not is_fused(product)]
     placement.give_up(bare, _BARE_PRODUCT)
     for node in list(reversed(placement.ours)):
         if (reason := _why_not_for_torch(node)) and not placement.keeps_to_itself(node):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import CheckpointPolicy
 
+from tilewright.runtime.backend.accuracy import split_in_agreement
 from tilewright.runtime.backend.attention import draw_masks_apart, shorten_row_sums
 from tilewright.runtime.backend.liveness import drop_needless_keeps
 from tilewright.runtime.backend.lowering.table import Kind, kind_of
@@ -49,16 +51,15 @@ def split_passes(joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, **opt
     }
     repeated = scores_and_masks | _copies_read_by(attention.products & forward) | (unstored - set(results))
     policies = dict.fromkeys(repeated, CheckpointPolicy.MUST_RECOMPUTE)
-    # The gradient of a max looks for the elements that equal it, which a second computation may round away.
-    policies |= {_base(n): CheckpointPolicy.MUST_SAVE for n in forward if _is_searched_for_its_extreme(n)}
     policies |= dict.fromkeys(_readers_of_overwritten_inputs(graph), CheckpointPolicy.MUST_SAVE)
     for node in forward.intersection(policies):
         if "recompute" not in node.meta:  # else the user's checkpoint has decided
             node.meta.update(recompute=policies[node], ac_graph_id=0)
     for node in filter(may_be_random, graph.nodes):  # a checkpoint saves the generator's state instead
         node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
+    split = partial(min_cut_rematerialization_partition, joint, inputs, num_fwd_outputs=num_fwd_outputs)
     with _budgets_above_zero(graph):
-        return min_cut_rematerialization_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **options)
+        return split_in_agreement(joint, partial(split, **options), attention)
 
 
 def _budgets_above_zero(graph: Graph) -> Any:
@@ -92,12 +93,3 @@ def _readers_of_overwritten_inputs(graph: Graph) -> set[Node]:
     return readers(written) | {
         clone for clone in clones if clone.args[0].op == "placeholder" and not clone.kwargs
     }
-
-
-def _base(node: Node) -> Node:
-    return _base(node.all_input_nodes[0]) if kind_of(node) is Kind.VIEW else node
-
-
-def _is_searched_for_its_extreme(node: Node) -> bool:
-    compares = any(packet(user) is aten.eq and len(user.all_input_nodes) > 1 for user in node.users)
-    return compares and any(packet(user) in (aten.amax, aten.amin, aten.max, aten.min) for user in node.users)

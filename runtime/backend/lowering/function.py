@@ -10,16 +10,26 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
+from tilewright.compiler.analysis.accuracy import ACCURACY, Accuracy, pin_arithmetic
 from tilewright.compiler.ir.builder import Builder
-from tilewright.compiler.ir.core import Block
+from tilewright.compiler.ir.core import Block, Op
 from tilewright.compiler.ir.types import F64, I1, I8, ScalarType
 from tilewright.compiler.syntax.module import Module
-from tilewright.runtime.backend.lowering import pointwise, unsigned
+from tilewright.runtime.backend.lowering import unsigned
 from tilewright.runtime.backend.lowering.elements import NotLowered
 from tilewright.runtime.backend.lowering.emitter import Emitter, Spec, Tensor
 from tilewright.runtime.backend.lowering.movement import permute
 from tilewright.runtime.backend.lowering.table import Kind, computes, kind_of, row_of
-from tilewright.runtime.backend.nodes import UNROUNDED, Symbols, example, is_size, is_tensor, packet, size_of
+from tilewright.runtime.backend.nodes import (
+    IS_SCORE,
+    UNROUNDED,
+    Symbols,
+    example,
+    is_size,
+    is_tensor,
+    packet,
+    size_of,
+)
 
 aten = torch.ops.aten
 _PLAIN_ARITHMETIC = (aten.add, aten.sub, aten.mul, aten.div, aten.where, aten.clone)
@@ -62,15 +72,19 @@ class Translation:
             result = self.emitter.empty(out)
         else:
             args: Any = map_arg((node.args, node.kwargs), self._argument)
-            stays_wide = _is_only_widened(node)
-            # Narrow arithmetic may be held in f32, but a conversion rounds, as a comparison needs.
-            is_compared = any(packet(user) in pointwise.COMPARISONS for user in node.users)
+            accuracy, last = node.meta.get(ACCURACY), self.emitter.builder.block.last
+            # Narrow arithmetic may be held in f32 until it is stored. But what is stored differs between the
+            # passes, so a pinned node rounds as in eager mode. Scores are stored by neither.
+            must_round = accuracy is Accuracy.EXACT or (accuracy and not node.meta.get(IS_SCORE))
+            stays_wide = not must_round and _is_only_widened(node)
             if kind is Kind.VIEW:
                 held = tensors[0].element
             else:
-                widens = stays_wide or (is_compared and computes(node) and kind is Kind.POINTWISE)
+                widens = stays_wide or (must_round and computes(node) and kind is Kind.POINTWISE)
                 held = out.element.widened if widens else out.element
             result = rule(self.emitter, Spec(out.shape, held), *args[0], **args[1])
+            if accuracy:
+                _pin_from(last.next if last else self.emitter.builder.block.first, accuracy)
             result = result if stays_wide else self.emitter.convert(result, out.element)
             if unsigned.is_unsigned(node) and kind is not Kind.VIEW:
                 result = unsigned.wrapped(self.emitter, result)
@@ -104,6 +118,13 @@ class Translation:
         members = Builder(Block())
         members.create("func.func", attrs=attrs, regions=[body])
         return Module(Builder(Block()).create("builtin.module", regions=[members.block]).detach())
+
+
+def _pin_from(op: Op | None, accuracy: Accuracy) -> None:
+    """Pins the arithmetic of `op` and of all that follow it."""
+    while op:
+        pin_arithmetic(op.walk(), lambda _: accuracy)
+        op = op.next
 
 
 def _is_only_widened(node: Node) -> bool:

@@ -281,7 +281,6 @@ _IN_COMMON_TYPE: dict[Any, Formula] = {
 }
 
 ALLOCATIONS = (aten.empty.memory_format, aten.empty_permuted.default, aten.empty_strided.default)
-COMPARISONS = frozenset(_IN_COMMON_TYPE)
 COPIES: dict[Any, Rule] = {
     **dict.fromkeys((aten.clone, aten._to_copy, aten.lift_fresh_copy, aten.scalar_tensor), _copy_of(0)),
     **dict.fromkeys((aten.copy, aten.full, aten.full_like, aten.fill), _copy_of(1)),
