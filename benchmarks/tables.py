@@ -86,7 +86,7 @@ _GPU_TIMES: Columns = {
 }
 _CHECKS: Columns = {
     "Outcome": lambda check: check["status"],
-    "Its last words": lambda check: check["summary"].replace("|", "/"),
+    "Last line": lambda check: check["summary"].replace("|", "/"),
     "Seconds": lambda check: f"{check['seconds']:.0f}",
     "Card": lambda check: check["gpu"],
     "Date": lambda check: check["date"],

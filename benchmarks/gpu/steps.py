@@ -33,7 +33,7 @@ class Step:
         status = processes.run(self.command, self.environment, log, limit)
         outcome = TIMED_OUT if status is None else FAILED if status else PASSED
         crash = f"{processes.describe(status)}: " if status and status < 0 else ""
-        progress.note(self.name, outcome, crash + last_words(log), time.monotonic() - start)
+        progress.note(self.name, outcome, crash + last_line(log), time.monotonic() - start)
         return True
 
 
@@ -59,7 +59,7 @@ class Timing(Step):
                 return False
             if watch.run is None:  # it did not come as far as the first workload
                 outcome = TIMED_OUT if status is None else FAILED
-                progress.note(self.name, outcome, last_words(log), time.monotonic() - start)
+                progress.note(self.name, outcome, last_line(log), time.monotonic() - start)
                 return True
             # A crash after some rows may be the last row's doing, so the next one gets a new process.
             if unfinished and (status is None or unfinished == left):
@@ -107,7 +107,7 @@ def _version_of(path: Path) -> tuple[int, int]:
     return status.st_mtime_ns, status.st_size
 
 
-def last_words(log: Path) -> str:
+def last_line(log: Path) -> str:
     lines = (line.strip("=! ") for line in reversed(ends_of(log).decode(errors="replace").splitlines()))
     return next(filter(None, lines), "")[:_SUMMARY_LENGTH]
 

@@ -198,6 +198,7 @@ def test_the_plan_fits_in_shards_and_is_documented(tmp_path):
     assert {step.name for step in steps if step.missing} - {"sanitizer"} == {"corpus"}
     page = (ROOT / "docs" / "gpu-run.md").read_text()
     assert all(f"`{step.name}`" in page for step in steps)
+    assert all(find_spec(step.command[2]) for step in steps if step.command[1] == "-m")
 
 
 @pytest.fixture
