@@ -20,7 +20,9 @@ def uses_the_gpu(item: pytest.Item) -> bool:
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
-    items[:] = [item for item in items if uses_the_gpu(item)][:: config.getoption("every")]
+    kept = [item for item in items if uses_the_gpu(item)][:: config.getoption("every")]
+    config.hook.pytest_deselected(items=list(set(items).difference(kept)))
+    items[:] = kept
 
 
 @pytest.hookimpl(wrapper=True)

@@ -109,7 +109,8 @@ def _version_of(path: Path) -> tuple[int, int]:
 
 def last_line(log: Path) -> str:
     lines = (line.strip("=! ") for line in reversed(ends_of(log).decode(errors="replace").splitlines()))
-    return next(filter(None, lines), "")[:_SUMMARY_LENGTH]
+    own = (line for line in lines if line and "resource_tracker" not in line)  # which warns after the exit
+    return next(own, "")[:_SUMMARY_LENGTH]
 
 
 def pending(steps: Sequence[Step], progress: Progress) -> list[Step]:
