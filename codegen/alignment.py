@@ -1,15 +1,15 @@
-"""Keeps 16-byte accesses on rows of odd length: an aligned middle, and one small block for the two ends."""
+"""Keeps 16-byte accesses on unaligned rows: an aligned middle, and one small block for the two ends."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tilewright.codegen.blocks import Axis, Mask
+from tilewright.codegen.blocks import BlockAxis, Mask
 from tilewright.codegen.indices import EVERYWHERE, fits_32_bits, where
-from tilewright.codegen.memory import Access, Memory
+from tilewright.codegen.loops import Lanes, LoopNests
+from tilewright.codegen.memory import BufferAccess, Memory
 from tilewright.codegen.runs import unaligned
-from tilewright.codegen.sweeps import Lanes, Sweeps
 from tilewright.compiler.assumptions import VECTOR_BYTES, VECTOR_ELEMENTS
 from tilewright.compiler.ir.affine import ZERO, Call, Expr, Var, as_expr, maximum
 from tilewright.compiler.ir.types import I32, I64
@@ -18,32 +18,31 @@ _SHORTEST_ROW = 512  # below this, the ends cost more than the middle gains
 
 
 class Piece(NamedTuple):
+    """A part of a row. `place` gives an index of its lanes a position in the row, and any mask on that."""
+
     lanes: Lanes
-    place: Callable[
-        [Expr], tuple[Expr, Mask]
-    ]  # an index of the lanes: its place in the row, and any mask on it
+    place: Callable[[Expr], tuple[Expr, Mask]]
 
 
 class Alignment:
-    def __init__(self, sweeps: Sweeps, memory: Memory) -> None:
-        self.sweeps, self.memory = sweeps, memory
-        self._ends: dict[int, Lanes] = {}  # not from `sweeps`, which gives a loop of that size the same axis
-        self._cut: set[Expr] = (
-            set()
-        )  # a length that is cut once always is, so that all sweeps share their loads
+    def __init__(self, loops: LoopNests, memory: Memory) -> None:
+        self.loops, self.memory = loops, memory
+        self._ends: dict[int, Lanes] = {}  # `loops` would share their axis with a loop of that size
+        # A length that is cut once always is, so that all passes over it share their loads.
+        self._cut: set[Expr] = set()
 
     def pieces(self, row: Lanes, touch: Callable[[Expr], object], in_order: bool = False) -> list[Piece]:
-        """Pieces that cover `row`. `touch` makes the accesses at an index, which are only looked at.
+        """The pieces that cover `row`. `touch` makes the accesses at an index, which are only looked at.
 
         If they must be `in_order`, each end is a piece of its own.
         """
         extent = row.extent
         whole = [Piece(row, lambda index: (index, EVERYWHERE))]
-        shortest = min(_SHORTEST_ROW, self.sweeps.schedule.chunk // 2)
+        shortest = min(_SHORTEST_ROW, self.loops.schedule.chunk // 2)
         if (
             row.size < max(shortest, VECTOR_BYTES)
             or _is_multiple(extent, VECTOR_BYTES)
-            or extent in self.sweeps.held
+            or extent in self.loops.held
         ):
             return whole
         if (found := self._first_of_row(row, touch)) is None:
@@ -79,18 +78,18 @@ class Alignment:
 
     def _end_lanes(self, size: int) -> Lanes:
         if size not in self._ends:
-            self._ends[size] = Lanes(as_expr(size), Axis(size))
+            self._ends[size] = Lanes(as_expr(size), BlockAxis(size))
         return self._ends[size]
 
-    def _first_of_row(self, row: Lanes, touch: Callable[[Expr], object]) -> Access | None:
+    def _first_of_row(self, row: Lanes, touch: Callable[[Expr], object]) -> BufferAccess | None:
         """The access to the row's first element in the largest buffer that it runs along."""
-        probe = Axis(row.size)
-        with self.memory.rehearsal() as accesses:
+        probe = BlockAxis(row.size)
+        with self.memory.dry_run() as accesses:
             touch(probe.expr)
         if not all(buffer.is_aligned for buffer, _ in accesses):
             return None
-        starts = [Access(buffer, offset - probe.expr) for buffer, offset in accesses]
-        # An offset that a loop or a load made during the rehearsal is gone with it.
+        starts = [BufferAccess(buffer, offset - probe.expr) for buffer, offset in accesses]
+        # An offset that a loop or a load made during the dry run is gone with it.
         along = [
             a for a in starts if probe not in a.offset.leaves() and self.memory.indices.is_in_scope(a.offset)
         ]

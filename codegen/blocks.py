@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from tilewright.codegen import scalars
-from tilewright.codegen.code import Code
+from tilewright.codegen.code import CodeBuilder
 from tilewright.codegen.scalars import dtype_of
 from tilewright.compiler.ir.affine import Expr, Var
 from tilewright.compiler.ir.attributes import Scalar
@@ -19,7 +19,7 @@ from tilewright.compiler.ir.scalar_ops import SCALAR_OPS
 from tilewright.compiler.ir.types import BF16, F32, I1, I32, ScalarType
 
 
-class Axis(Var):
+class BlockAxis(Var):
     """A `tl.arange` of `size` lanes."""
 
     def __init__(self, size: int) -> None:
@@ -27,20 +27,20 @@ class Axis(Var):
         self.size = size
 
 
-Axes = tuple[Axis, ...]
+Axes = tuple[BlockAxis, ...]
 Mask = frozenset[Expr]
 """Expressions that are all at least zero in the lanes that count."""
 
 
 @dataclass(frozen=True)
-class Block:
+class BlockValue:
     text: str
     axes: Axes
     type: ScalarType  # the dtype that it has, which may be wider or narrower than its value's in the IR
     constant: Scalar | None = None
     zero_outside: Mask = frozenset()
-    unrounded: Block | None = None  # the f32 that it is the nearest to
-    factors: tuple[Block, ...] = ()  # the two floats that it is the product of
+    unrounded: BlockValue | None = None  # the f32 that it is the nearest to
+    factors: tuple[BlockValue, ...] = ()  # the two floats that it is the product of
 
     def along(self, axes: Axes) -> str:
         """The text of this block where it meets others, which together have `axes`."""
@@ -49,32 +49,32 @@ class Block:
         return f"{self.text}[{', '.join(':' if axis in self.axes else 'None' for axis in axes)}]"
 
 
-def union(*groups: Iterable[Axis]) -> Axes:
+def union(*groups: Iterable[BlockAxis]) -> Axes:
     return tuple(sorted({axis for group in groups for axis in group}, key=lambda axis: axis.serial))
 
 
-def shape_of(axes: Sequence[Axis]) -> str:
+def shape_of(axes: Sequence[BlockAxis]) -> str:
     return str([axis.size for axis in axes])
 
 
 class Blocks:
     """Emits operations on blocks."""
 
-    def __init__(self, code: Code) -> None:
+    def __init__(self, code: CodeBuilder) -> None:
         self.code = code
 
-    def define(self, text: str, axes: Axes, type: ScalarType, hint: str = "t") -> Block:
-        return Block(self.code.define(text, hint), axes, type)
+    def define(self, text: str, axes: Axes, type: ScalarType, hint: str = "t") -> BlockValue:
+        return BlockValue(self.code.define(text, hint), axes, type)
 
-    def apply(self, template: str, type: ScalarType, *operands: Block, hint: str = "t") -> Block:
+    def apply(self, template: str, type: ScalarType, *operands: BlockValue, hint: str = "t") -> BlockValue:
         """An elementwise operation, with `{0}`, `{1}`, ... for its operands."""
         axes = union(*(operand.axes for operand in operands))
         return self.define(template.format(*(operand.along(axes) for operand in operands)), axes, type, hint)
 
-    def constant(self, value: Scalar, type: ScalarType) -> Block:
-        return Block(f"({scalars.literal(value, type)})", (), type.widened, value)
+    def constant(self, value: Scalar, type: ScalarType) -> BlockValue:
+        return BlockValue(f"({scalars.literal(value, type)})", (), type.widened, value)
 
-    def cast(self, block: Block, type: ScalarType) -> Block:
+    def cast(self, block: BlockValue, type: ScalarType) -> BlockValue:
         if block.type.triton == type.triton:
             return block
         if block.type.is_float:
@@ -84,18 +84,18 @@ class Blocks:
         converted = self.apply(template, type, block, hint=self.code.hint_of(block.text))
         return replace(converted, zero_outside=block.zero_outside)
 
-    def widen(self, block: Block) -> Block:
+    def widen(self, block: BlockValue) -> BlockValue:
         if block.unrounded and block.type is BF16:
             return self.apply("round_to_bfloat16({0})", F32, block.unrounded, hint="rounded")
         return self.cast(block, block.type.widened)
 
-    def narrow(self, block: Block, type: ScalarType) -> Block:
+    def narrow(self, block: BlockValue, type: ScalarType) -> BlockValue:
         """An f32, rounded to a 16-bit type."""
         return replace(
             self.apply(f"{{0}}.to({dtype_of(type)})", type, block, hint="rounded"), unrounded=block
         )
 
-    def broadcast(self, block: Block, axes: Axes) -> Block:
+    def broadcast(self, block: BlockValue, axes: Axes) -> BlockValue:
         if block.axes == axes:
             return block
         if block.constant is not None:
@@ -103,7 +103,7 @@ class Blocks:
             return self.define(filled, axes, block.type)
         return self.define(f"tl.broadcast_to({block.along(axes)}, {shape_of(axes)})", axes, block.type)
 
-    def arrange(self, block: Block, order: Sequence[Axis]) -> str:
+    def arrange(self, block: BlockValue, order: Sequence[BlockAxis]) -> str:
         """The text of `block` with its axes in another order."""
         return self.permute(block.text, [block.axes.index(axis) for axis in order])
 
@@ -114,12 +114,12 @@ class Blocks:
             f"tl.trans({text})" if len(permutation) == 2 else f"tl.permute({text}, {list(permutation)})"
         )
 
-    def relabel(self, text: str, axes: Sequence[Axis], type: ScalarType) -> Block:
+    def relabel(self, text: str, axes: Sequence[BlockAxis], type: ScalarType) -> BlockValue:
         """The block whose dimensions, as `text` has them, are `axes`."""
         ordered = union(axes)
-        return Block(self.permute(text, [axes.index(axis) for axis in ordered]), ordered, type)
+        return BlockValue(self.permute(text, [axes.index(axis) for axis in ordered]), ordered, type)
 
-    def select(self, condition: Block | None, chosen: Block, other: Block) -> Block:
+    def select(self, condition: BlockValue | None, chosen: BlockValue, other: BlockValue) -> BlockValue:
         """`chosen` where the condition holds. No condition always holds."""
         if condition is None or condition.constant is not None:
             return other if condition and not condition.constant else chosen
@@ -129,13 +129,13 @@ class Blocks:
             chosen, other = self.widen(chosen), self.widen(other)
         return self.apply("tl.where({0}, {1}, {2})", chosen.type, condition, *_plain(chosen, other))
 
-    def both(self, *conditions: Block | None) -> Block | None:
+    def both(self, *conditions: BlockValue | None) -> BlockValue | None:
         present = list(dict.fromkeys(condition for condition in conditions if condition is not None))
         if len(present) < 2:
             return present[0] if present else None
         return self.apply(" & ".join(f"{{{i}}}" for i in range(len(present))), I1, *present, hint="inside")
 
-    def multiply_add(self, left: Block, right: Block) -> Block | None:
+    def multiply_add(self, left: BlockValue, right: BlockValue) -> BlockValue | None:
         """`left + right` in one instruction, if one is a product that has no fewer lanes than their sum."""
         for product, addend in ((right, left), (left, right)):
             if product.factors and set(addend.axes) <= set(product.axes):
@@ -143,44 +143,46 @@ class Blocks:
                 return self.apply("tl.fma({0}, {1}, {2})", product.type, *operands, hint="summed")
         return None
 
-    def combine(self, name: str, left: Block, right: Block) -> Block:
+    def combine(self, name: str, left: BlockValue, right: BlockValue) -> BlockValue:
         if name == "arith.addf" and (fused := self.multiply_add(left, right)):
             return fused
         operands = _plain(left, right) if SCALAR_OPS[name].literals else (left, right)
         return self.apply(scalars.combine(name, left.type, "{0}", "{1}"), left.type, *operands)
 
-    def reduce(self, name: str, block: Block, reduced: Iterable[Axis]) -> Block:
+    def reduce(self, name: str, block: BlockValue, reduced: Iterable[BlockAxis]) -> BlockValue:
         block = self.broadcast(block, union(block.axes, reduced := union(reduced)))
         for axis in reversed(reduced):
             text = scalars.reduce(name, block.type, block.text, block.axes.index(axis))
             block = self.define(text, tuple(a for a in block.axes if a != axis), block.type)
         return block
 
-    def variables(self, initial: Sequence[Block], hint: str = "acc") -> list[Block]:
+    def variables(self, initial: Sequence[BlockValue], hint: str = "acc") -> list[BlockValue]:
         """Variables for a loop or a branch to `update`."""
         tokens = [self.code.variable(hint) for _ in initial]
         self.code.assign(tokens, [block.text for block in initial])
-        return [Block(token, block.axes, block.type) for token, block in zip(tokens, initial, strict=True)]
+        return [
+            BlockValue(token, block.axes, block.type) for token, block in zip(tokens, initial, strict=True)
+        ]
 
-    def update(self, variables: Sequence[Block], values: Sequence[Block]) -> None:
+    def update(self, variables: Sequence[BlockValue], values: Sequence[BlockValue]) -> None:
         pairs = zip(variables, values, strict=True)
         conformed = [self.broadcast(self.cast(value, old.type), old.axes) for old, value in pairs]
         self.code.assign([variable.text for variable in variables], [value.text for value in conformed])
 
 
-def _plain(left: Block, right: Block) -> tuple[Block, Block]:
+def _plain(left: BlockValue, right: BlockValue) -> tuple[BlockValue, BlockValue]:
     """The two, with one constant as a Python number."""
     if left.constant is None:
         return left, _as_number(right)
     return (_as_number(left) if right.constant is None else left), right
 
 
-def _as_number(block: Block) -> Block:
+def _as_number(block: BlockValue) -> BlockValue:
     """A constant as a Python number, if Triton will give that the type of the tensor beside it."""
     if block.constant is None or block.type not in (F32, I32):
         return block
     return replace(block, text=scalars.plain_number(block.constant, block.type) or block.text)
 
 
-def lanes_in(axes: Iterable[Axis]) -> int:
+def lanes_in(axes: Iterable[BlockAxis]) -> int:
     return math.prod(axis.size for axis in axes)

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from tilewright.codegen.names import Names
+from tilewright.codegen.names import Identifiers
 
 _TOKEN = re.compile(r"§\d+§")  # strings from the input are escaped to ASCII, so none can hold one
 _INLINE_WIDTH = 84
@@ -33,7 +33,7 @@ class _Scope:
     known: dict[Hashable, Any] = field(default_factory=dict)
 
 
-class Code:
+class CodeBuilder:
     def __init__(self) -> None:
         self._scopes = [_Scope()]
         self._depths: dict[str, int] = {}
@@ -158,7 +158,7 @@ class Code:
             lambda match: f"${numbers.setdefault(match[0], len(numbers))}", text(self._scopes[0])
         )
 
-    def render(self, names: Names, parameters: Sequence[str]) -> tuple[list[str], list[str]]:
+    def render(self, names: Identifiers, parameters: Sequence[str]) -> tuple[list[str], list[str]]:
         """The names of `parameters`, and the indented lines."""
         spelled = {token: names.fresh(self._hints[token]) for token in parameters}
 

@@ -6,10 +6,10 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from tilewright.codegen.blocks import Axis, Block, Mask, lanes_in, shape_of, union
-from tilewright.codegen.reductions import At, Reduction
+from tilewright.codegen.blocks import BlockAxis, BlockValue, Mask, lanes_in, shape_of, union
+from tilewright.codegen.loops import State
+from tilewright.codegen.reductions import At, ReductionEmitter
 from tilewright.codegen.storage import Storage
-from tilewright.codegen.sweeps import State
 from tilewright.compiler.analysis.contractions import MIN_DOT_SIZE, Contraction, halves_of
 from tilewright.compiler.analysis.footprint import padded
 from tilewright.compiler.ir.affine import Expr
@@ -22,19 +22,19 @@ _MAX_ACCUMULATORS = 128 * 256
 _STEP_BYTES = 128  # of an operand's row, for each step along the reduced dimension
 
 
-class Dotting(Reduction):
+class DotReduction(ReductionEmitter):
     def __init__(self, storage: Storage, op: Structured, contraction: Contraction, tf32: bool) -> None:
         super().__init__(storage, op)
         self.factors = [contraction.left, contraction.right]
         self.sides = [sorted(contraction.rows), sorted(contraction.columns)]
         self.contraction = contraction
         self.type, self.tf32 = contraction.operand_type, tf32
-        self.depth_loop = max(self.reduced, key=lambda loop: (padded(self.extents[loop]), loop))
+        self.k_loop = max(self.reduced, key=lambda loop: (padded(self.extents[loop]), loop))
 
     def block_sizes(self) -> list[int]:
-        """Empty if the tile is too small, or too large, for a dot."""
+        """The block size of each loop. The list is empty if the tile is too small or too large for a dot."""
         sizes = [1] * self.op.num_loops
-        limit = min(_MAX_ACCUMULATORS, max(self.sweeps.schedule.resident, MIN_DOT_SIZE**2))
+        limit = min(_MAX_ACCUMULATORS, max(self.loops.schedule.resident, MIN_DOT_SIZE**2))
         for side in self.sides:
             for loop in side:
                 sizes[loop] = padded(self.extents[loop])
@@ -42,36 +42,36 @@ class Dotting(Reduction):
             max(lanes) > _MAX_SIDE or math.prod(lanes) > limit
         ):
             sizes[max(self.sides[lanes.index(max(lanes))], key=sizes.__getitem__)] //= 2
-        extent, schedule = self.extents[self.depth_loop], self.sweeps.schedule
+        extent, schedule = self.extents[self.k_loop], self.loops.schedule
         shallowest = MIN_DOT_SIZE * (2 if self.type is I8 else 1)
         # Triton pipelines only the innermost loop, which should be the one around a short dot.
         is_short = self.op.parent is not self.storage.dispatch and padded(extent) <= _MAX_SIDE
-        is_whole = is_short or extent in self.sweeps.held
+        is_whole = is_short or extent in self.loops.held
         preferred = _MAX_SIDE if is_whole else min(_STEP_BYTES // self.type.bytes, schedule.chunk // 4)
         depth = max(shallowest, min(padded(extent), preferred))
-        # A dot that takes its depth at once has no stages, and so has their room.
-        room = schedule.stage_bytes * (schedule.num_stages if extent in self.sweeps.held else 1)
+        # A dot that takes all of K at once has no stages, and so has their room.
+        room = schedule.stage_bytes * (schedule.num_stages if extent in self.loops.held else 1)
         while depth >= shallowest and sum(lanes) * depth * self.type.bytes > room:
             depth //= 2
-        sizes[self.depth_loop] = depth
-        # A tile in registers cannot be read a row at a time, so its other reduced loops join the depth.
+        sizes[self.k_loop] = depth
+        # A tile in registers cannot be read a row at a time, so its other reduced loops join K.
         for loop in self.reduced:
             size = padded(self.extents[loop])
-            if loop != self.depth_loop and is_whole and depth * size <= _MAX_SIDE:
+            if loop != self.k_loop and is_whole and depth * size <= _MAX_SIDE:
                 sizes[loop], depth = size, depth * size
         return sizes if depth >= shallowest and self.contraction.suits_dot(*lanes) else []
 
-    def fold(self, at: At) -> dict[int, Block]:
+    def fold(self, at: At) -> dict[int, BlockValue]:
         blocks, factors = self.blocks, self.factors
         rows, columns = map(self.axes, self.sides)
         if columns[0].serial < rows[0].serial:  # so that the result needs no transpose
             rows, columns, factors = columns, rows, factors[::-1]
         depth = self.axes(self.reduced)
-        flat = (Axis(lanes_in(rows)), Axis(lanes_in(columns)))
+        flat = (BlockAxis(lanes_in(rows)), BlockAxis(lanes_in(columns)))
         type = I32 if self.type is I8 else F32
-        # Triton does not pipeline a load that is then transposed, so it gets axes that follow the depth's.
+        # Triton does not pipeline a load that is then transposed, so it gets axes that follow those of K.
         later = (
-            {axis: Axis(axis.size) for axis in columns}
+            {axis: BlockAxis(axis.size) for axis in columns}
             if depth and columns[0].serial < depth[-1].serial
             else {}
         )
@@ -98,22 +98,22 @@ class Dotting(Reduction):
             if init.constant is not None
             else self._matrix(init, rows, columns)
         )
-        (product,) = self.over_reduced([Block(start, flat, type)], step)
+        (product,) = self.over_reduced([BlockValue(start, flat, type)], step)
         axes = [*rows, *columns]
         return {0: blocks.relabel(self._reshaped(product.text, flat, axes), axes, type)}
 
-    def _halves(self, factor: Value, at: At, mask: Mask) -> list[Block]:
+    def _halves(self, factor: Value, at: At, mask: Mask) -> list[BlockValue]:
         """A factor as the operands of dots: one, unless it is split."""
         halves = self.frame(at).evaluate([factor] if self.type is F32 else halves_of(factor))
         masked = (self.masked(half, mask, self.blocks.constant(0, half.type)) for half in halves)
         return [self.blocks.cast(half, self.type) for half in masked]
 
-    def _matrix(self, block: Block, first: Sequence[Axis], second: Sequence[Axis]) -> str:
+    def _matrix(self, block: BlockValue, first: Sequence[BlockAxis], second: Sequence[BlockAxis]) -> str:
         order = [*first, *second]
         text = self.blocks.arrange(self.blocks.broadcast(block, union(order)), order)
-        return self._reshaped(text, order, [Axis(lanes_in(first)), Axis(lanes_in(second))])
+        return self._reshaped(text, order, [BlockAxis(lanes_in(first)), BlockAxis(lanes_in(second))])
 
-    def _reshaped(self, text: str, old: Sequence[Axis], new: Sequence[Axis]) -> str:
+    def _reshaped(self, text: str, old: Sequence[BlockAxis], new: Sequence[BlockAxis]) -> str:
         return (
             text if len(old) == len(new) else self.blocks.code.define(f"tl.reshape({text}, {shape_of(new)})")
         )

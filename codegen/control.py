@@ -1,19 +1,19 @@
-"""The statements of a kernel in order: scalars, reductions, loops and branches. Lazy ops emit nothing."""
+"""Emits a kernel's statements in order: scalars, reductions, loops and branches. Lazy ops emit nothing."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import ExitStack
 
-from tilewright.codegen.blocks import Block, union
-from tilewright.codegen.contractions import Dotting
-from tilewright.codegen.memory import Place, Window
+from tilewright.codegen.arg_reductions import ArgReduction
+from tilewright.codegen.blocks import BlockValue, union
+from tilewright.codegen.contractions import DotReduction
+from tilewright.codegen.loops import Lanes, axes_in
+from tilewright.codegen.memory import Place, Subview
 from tilewright.codegen.names import hint_for
-from tilewright.codegen.reductions import Combining, InOrder, Reduction, Scanning
-from tilewright.codegen.selections import Selecting
+from tilewright.codegen.reductions import CombiningReduction, ReductionEmitter, Scan, SequentialReduction
 from tilewright.codegen.storage import Storage, Write
-from tilewright.codegen.sweeps import Lanes, axes_in
-from tilewright.codegen.tensors import region_of
+from tilewright.codegen.tensors import slice_parameters
 from tilewright.compiler.analysis.bounds import is_nonnegative
 from tilewright.compiler.analysis.contractions import contraction_of
 from tilewright.compiler.analysis.coverage import iterations_are_disjoint
@@ -31,7 +31,7 @@ from tilewright.compiler.schedule.updates import insertions
 class Statements:
     def __init__(self, storage: Storage, tf32: bool) -> None:
         self.storage, self.tf32 = storage, tf32
-        self.tensors, self.sweeps, self.memory = storage.tensors, storage.sweeps, storage.memory
+        self.tensors, self.loops, self.memory = storage.tensors, storage.loops, storage.memory
         self.frame, self.sizes, self.blocks = self.tensors.frame, storage.sizes, storage.blocks
 
     def emit(self, block: core.Block) -> None:
@@ -51,22 +51,22 @@ class Statements:
                 if result in self.storage.in_memory and result not in self.tensors.held:
                     self.storage.spill(result)
 
-    def _reduction(self, op: Structured) -> Reduction:
+    def _reduction(self, op: Structured) -> ReductionEmitter:
         storage = self.storage
         asserted = [
             value for inner in list(op.body)[:-1] if has_effects(inner) for value in inner.all_operands()
         ]
         if op.reduction_loops and backward_slice(op, asserted).isdisjoint(op.accumulators):
             contraction = contraction_of(op)
-            if contraction and (dot := Dotting(storage, op, contraction, self.tf32)).block_sizes():
+            if contraction and (dot := DotReduction(storage, op, contraction, self.tf32)).block_sizes():
                 return dot
             if combiners := combiners_of(op):
-                return Combining(storage, op, combiners)
+                return CombiningReduction(storage, op, combiners)
             if scan := scan_of(op):
-                return Scanning(storage, op, *scan)
+                return Scan(storage, op, *scan)
             if selection := selection_of(op):
-                return Selecting(storage, op, selection)
-        return InOrder(storage, op)
+                return ArgReduction(storage, op, selection)
+        return SequentialReduction(storage, op)
 
     def _loop(self, op: SerialLoop) -> None:
         yielded = op.body.terminator.operands
@@ -91,7 +91,8 @@ class Statements:
             writes: list[Write] = []
             for i, place in slots.places.items():
                 parts = [
-                    (Window(place, region_of(insert, self.sizes)), insert.source) for insert in updates[i]
+                    (Subview(place, slice_parameters(insert, self.sizes)), insert.source)
+                    for insert in updates[i]
                 ]
                 writes += parts or [(place, yielded[i])]
             reads = any(is_read[i] for i in slots.places)
@@ -109,7 +110,7 @@ class Statements:
         slots.finish()
 
     def _promise_a_trip(self, op: For) -> None:
-        """ptxas serialises every dot of a kernel in which a loop of dots may be skipped from its zeros."""
+        """Tells Triton that a loop of dots runs at least once, or ptxas would serialise all the dots."""
         lower, upper, _ = self.sizes.each(op.ranges[0])
         has_dot = any(isinstance(inner, Structured) and contraction_of(inner) for inner in op.body)
         is_fixed = lower.constant is not None and upper.constant is not None
@@ -117,7 +118,7 @@ class Statements:
             self.blocks.code.do(f"tl.assume({self.tensors.indices.compare(lower, '<', upper).text})")
 
     def _moves(self, chain: Sequence[Slice]) -> bool:
-        """Registers cannot be written at an offset."""
+        """Whether an insertion is at an offset, where registers cannot be written."""
         return any(offset.constant != 0 for insert in chain for offset in self.sizes.each(insert.offsets))
 
     def _write_in_order(self, writes: Sequence[Write]) -> None:
@@ -126,27 +127,27 @@ class Statements:
             self.memory.barrier()
 
     def _nested_forall(self, op: Forall) -> None:
-        """A program runs an inner forall's iterations one after another. None reads its `shared_outs`."""
+        """Runs an inner forall's iterations one after another. None of them reads its `shared_outs`."""
         slots = _Slots(self.storage, op, set(range(len(op.results))), [False] * len(op.results))
         slots.start(op.inits)
-        with ExitStack() as loops:
+        with ExitStack() as nest:
             for dim in range(len(op.induction_vars)):
-                loops.enter_context(self.blocks.code.nested(*self._header(op, dim, [])))
+                nest.enter_context(self.blocks.code.nested(*self._header(op, dim, [])))
             self.emit(op.body)
             places = {arg: slots.places[i] for i, arg in enumerate(op.carried)}
             self.storage.write(
-                [(Window(places[w.whole], region_of(w, self.sizes)), w.source) for w in op.writes]
+                [(Subview(places[w.whole], slice_parameters(w, self.sizes)), w.source) for w in op.writes]
             )
         slots.finish()
 
-    def _header(self, op: Loop, dim: int, state: list[Block]) -> tuple[str, list[str]]:
+    def _header(self, op: Loop, dim: int, state: list[BlockValue]) -> tuple[str, list[str]]:
         counter = self.sizes.of(op.induction_vars[dim]).atom
         assert isinstance(counter, Var)
         lower, upper, step = self.sizes.each(op.ranges[dim])
         if op.attrs.get("unsigned") and (bits := op.operands[0].element.bits) < I64.bits:
             lower, upper = lower % 2**bits, upper % 2**bits
-        schedule = self.sweeps.schedule
-        return self.sweeps.loop(counter, lower, upper, step, state, schedule.num_stages * schedule.prefetches)
+        schedule = self.loops.schedule
+        return self.loops.loop(counter, lower, upper, step, state, schedule.num_stages * schedule.prefetches)
 
     def _if(self, op: Op) -> None:
         slots = _Slots(self.storage, op, set(), [False] * len(op.results))
@@ -168,13 +169,13 @@ class _Slots:
         self.storage, self.op, self.blocks = storage, op, storage.blocks
         self.lanes: dict[int, list[Lanes]] = {}
         self.places: dict[int, Place] = {}
-        self.state: list[Block] = []
+        self.state: list[BlockValue] = []
         for i, result in enumerate(op.results):
             shape = storage.sizes.shape(result) if result.is_tensor else ()
-            if i in in_memory or result in storage.in_memory or not storage.sweeps.fits(shape):
+            if i in in_memory or result in storage.in_memory or not storage.loops.fits(shape):
                 self.places[i] = storage.place(result, is_updated=is_read[i])
             else:
-                self.lanes[i] = storage.sweeps.cover(shape)
+                self.lanes[i] = storage.loops.cover(shape)
         self.is_read_back = any(
             place != storage.final_place(op.results[i]) for i, place in self.places.items()
         )
@@ -198,8 +199,8 @@ class _Slots:
         for i, variable in zip(self.lanes, self.state, strict=True):
             self.blocks.code.name(variable.text, hint_for(self.op.results[i], "acc"))
 
-    def values(self, sources: Sequence[Value]) -> list[Block]:
-        """What the variables would be given by `sources`."""
+    def values(self, sources: Sequence[Value]) -> list[BlockValue]:
+        """The blocks that `sources` would give the variables."""
         frame = self.storage.tensors.frame
         return [
             self.storage.gather(sources[i], lanes)

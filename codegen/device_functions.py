@@ -10,13 +10,13 @@ from tilewright.compiler.ir.scalar_table import ROWS, Reads, ScalarOp, templates
 # Two blank lines separate definitions. None may trap or hang on any input: masked lanes hold garbage.
 _LIBRARY = '''
 def floordiv(a, b):
-    """Rounds down, for b > 0. Triton's // rounds toward zero."""
+    """The quotient rounded down, for b > 0. Triton's // rounds toward zero."""
     quotient = tl.where(a < 0, -1 - a, a) // b
     return tl.where(a < 0, -1 - quotient, quotient)
 
 
 def floormod(a, b):
-    """In [0, b), for b > 0. After a minus, Triton 3.6 would take it to be as divisible as `a` begins."""
+    """The remainder in [0, b), for b > 0. With a minus, Triton 3.6 would overrate its divisibility."""
     return a + ~(floordiv(a, b) * b) + 1
 
 
@@ -47,7 +47,7 @@ def multiply_high(a, b):
 
 
 def integer_power(base, exponent):
-    """A negative exponent gives 0, unless the base is 1 or -1."""
+    """A power by squaring. A negative exponent gives 0, unless the base is 1 or -1."""
     square, bits = tl.broadcast(base, exponent)
     power = tl.where((bits < 0) & (square != 1) & (square != -1), 0, 1).to(base.dtype)
     for _ in range(base.dtype.primitive_bitwidth - 1):
@@ -58,7 +58,7 @@ def integer_power(base, exponent):
 
 
 def count_ones(x):
-    """Of an unsigned integer."""
+    """The number of set bits in an unsigned integer."""
     n = x.to(tl.uint64)
     n -= (n >> 1) & 0x5555555555555555
     n = (n & 0x3333333333333333) + ((n >> 2) & 0x3333333333333333)
@@ -84,7 +84,7 @@ def round_half_away(x):
 
 
 def reciprocal(x):
-    """Of an f32 that is not subnormal. A subnormal result may be 0."""
+    """1 / x, for an f32 that is not subnormal. A subnormal result may be 0."""
     if USES_PTX:
         return tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
     else:
@@ -92,7 +92,7 @@ def reciprocal(x):
 
 
 def fast_exp2(x):
-    """A subnormal result may be 0."""
+    """2**x. A subnormal result may be 0."""
     if USES_PTX:
         return tl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
     else:
@@ -100,7 +100,7 @@ def fast_exp2(x):
 
 
 def round_to_bfloat16(x):
-    """From f32 to f32. The cast of one element would queue with `exp` for the special function unit."""
+    """The nearest bf16, as an f32. A plain cast would queue with `exp` for the special function unit."""
     if USES_PTX:
         upper_half: tl.constexpr = "cvt.rn.bf16x2.f32 $0, $1, 0f00000000;"
         return tl.inline_asm_elementwise(upper_half, "=r,r", [x], tl.float32, True, 1)
@@ -109,7 +109,7 @@ def round_to_bfloat16(x):
 
 
 def coarse_tanh(x):
-    """To 11 bits, which is all that a 16-bit float has."""
+    """tanh(x) to 11 bits, which is all that a 16-bit float has."""
     if USES_PTX:
         return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
     else:
@@ -117,7 +117,7 @@ def coarse_tanh(x):
 
 
 def fast_tanh(x):
-    """Near zero the quotient would cancel, and three terms of the series are exact enough."""
+    """tanh(x) from a quotient or, near zero where that would cancel, from three terms of its series."""
     square = x * x
     series = x * tl.fma(tl.fma(square, 0.13333334, -0.33333334), square, 1.0)
     quotient = reciprocal(fast_exp2(x * 2.88539) + 1.0)
@@ -125,7 +125,7 @@ def fast_tanh(x):
 
 
 def fast_erf(x):
-    """A fit to the logarithm of erfc, good to 2e-6. Near zero that would cancel, and the series serves."""
+    """erf(x) to 2e-6, from a fit to log(erfc) or, near zero where that would cancel, from its series."""
     size = tl.minimum(tl.abs(x), 4.0)
     fit = tl.fma(tl.fma(tl.fma(size, 0.0001706159, -0.0037125067), size, 0.030803781), size, -0.14950345)
     large = 1.0 - fast_exp2(tl.fma(tl.fma(fit, size, -0.9182576), size, -1.6279148) * size)
@@ -133,7 +133,7 @@ def fast_erf(x):
 
 
 def cube_root(x):
-    """AMD's libdevice has no cbrt. One Newton step makes up for the rounding of the exponent."""
+    """cbrt(x), which AMD's libdevice lacks. One Newton step makes up for the rounding of the exponent."""
     size = tl.abs(x)
     root = libdevice.pow(size, tl.full([], 1 / 3, x.dtype))
     refined = root + (size / (root * root) - root) / 3
@@ -141,19 +141,19 @@ def cube_root(x):
 
 
 def float_power(base, exponent):
-    """The sign comes from the integer exponent, whose lowest bit a float may not hold."""
+    """A float to an integer power. The sign comes from the integer, whose lowest bit a float may lose."""
     size = libdevice.pow(tl.abs(base), exponent.to(base.dtype))
     return tl.where((exponent & 1) != 0, libdevice.copysign(size, base), size)
 
 
 def to_float8e4nv(x):
-    """Overflows to NaN. The hardware's conversion saturates."""
+    """The nearest f8E4M3FN, which overflows to NaN. The hardware's conversion saturates."""
     bits = x.to(tl.float32).to(tl.float8e4nv).to(tl.uint8, bitcast=True)
     return tl.where(tl.abs(x) > 464, bits | 0x7F, bits).to(tl.uint8).to(tl.float8e4nv, bitcast=True)
 
 
 def to_float8e5(x):
-    """The upper half of an f16. Triton's cast saturates, and before sm_89 loses NaN and rounds ties up."""
+    """The nearest f8E5M2. Triton's cast saturates, and before sm_89 loses NaN and rounds ties up."""
     bits = x.to(tl.float32).to(tl.int32, bitcast=True)
     exponent = tl.minimum(tl.maximum(bits & 0x7F800000, 0x38800000), 0x47000000)
     carrier = (exponent + (21 << 23)).to(tl.float32, bitcast=True)  # a sum with it keeps three bits of x

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from tilewright.codegen import runs, scalars
-from tilewright.codegen.blocks import Block, Mask, union
+from tilewright.codegen.blocks import BlockValue, Mask, union
 from tilewright.codegen.indices import EVERYWHERE, Indices, fits_32_bits, inside
 from tilewright.codegen.names import hint_for, located
 from tilewright.codegen.precision import Precision
 from tilewright.codegen.shortcuts import shortcut
-from tilewright.codegen.signature import Signature
+from tilewright.codegen.signature import KernelSignature
 from tilewright.compiler.analysis.integers import unwrapped_result
 from tilewright.compiler.analysis.reductions import backward_slice
 from tilewright.compiler.analysis.sizes import Sizes, evaluate_integer
@@ -41,21 +41,21 @@ class Environment:
     dispatch: Forall
     sizes: Sizes
     indices: Indices
-    signature: Signature
+    signature: KernelSignature
     precision: Precision
     spans: dict[str, Span]
-    read: Callable[[Value, Sequence[Expr], Mask], Block]
+    read: Callable[[Value, Sequence[Expr], Mask], BlockValue]
 
 
-class Frame:
+class KernelFrame:
     """The kernel's own scalars. Those that the size analysis knows stay expressions until they are needed."""
 
     def __init__(self, environment: Environment) -> None:
         self.environment, self.indices = environment, environment.indices
         self.blocks, self.code = self.indices.blocks, self.indices.blocks.code
-        self.values: dict[Value, Block] = {}
+        self.values: dict[Value, BlockValue] = {}
 
-    def block(self, value: Value) -> Block:
+    def block(self, value: Value) -> BlockValue:
         if value in self.values:
             return self.values[value]
         if (constant := constant_of(value)) is not None:
@@ -67,7 +67,7 @@ class Frame:
     def expr(self, value: Index) -> Expr:
         return self.environment.sizes.of(value)
 
-    def live(self) -> Block | None:
+    def live(self) -> BlockValue | None:
         """The lanes that the program really runs."""
         return None
 
@@ -94,7 +94,7 @@ class Frame:
     def _is_expression(self, value: Value) -> bool:
         return value not in self.values
 
-    def _compute(self, op: Op) -> list[Block]:
+    def _compute(self, op: Op) -> list[BlockValue]:
         if op.name.startswith("affine."):  # too long for the size analysis to follow
             expr = unwrapped_result(op, 0, lambda operand: self.indices.shortened(self.expr(operand)))
             assert expr is not None, op
@@ -117,7 +117,7 @@ class Frame:
             return [cheaper]
         return self._spelled(op, operands)
 
-    def _spelled(self, op: Op, operands: Sequence[Block]) -> list[Block]:
+    def _spelled(self, op: Op, operands: Sequence[BlockValue]) -> list[BlockValue]:
         axes = union(*(operand.axes for operand in operands))
         texts = [operand.along(axes) for operand in operands]
         constants = [(i, block.constant) for i, block in enumerate(operands) if block.constant is not None]
@@ -136,7 +136,7 @@ class Frame:
             return [replace(results[0], factors=tuple(operands))]
         return [runs.unaligned(self.blocks, *results)] if runs.op_breaks_a_run(op, operands) else results
 
-    def _in_32_bits(self, pair: Sequence[Value]) -> list[Block] | None:
+    def _in_32_bits(self, pair: Sequence[Value]) -> list[BlockValue] | None:
         """A position and a label, such that they compare as before. The label is clamped once for its row."""
         positions = [v for v in pair if self._is_expression(v) and fits_32_bits(2 * self.expr(v))]
         if len(positions) != 1 or not self.indices.axes_of([position := self.expr(positions[0])]):
@@ -147,13 +147,13 @@ class Frame:
         clamped = self.blocks.apply("tl.minimum(tl.maximum({0}, -(2**30)), 2**30).to(tl.int32)", I32, label)
         return [self.indices.value(position, I32) if value is positions[0] else clamped for value in pair]
 
-    def _extract(self, op: Op) -> Block:
+    def _extract(self, op: Op) -> BlockValue:
         tensor, indices = op.operands[0], [self.expr(index) for index in op.operands[1:]]
         in_range = self.indices.condition(inside(indices, self.environment.sizes.shape(tensor)))
         self._require(in_range, op, f"tensor.extract is outside {tensor!r}")
         return self.environment.read(tensor, indices, EVERYWHERE)
 
-    def _require(self, condition: Block | None, op: Op, message: str) -> None:
+    def _require(self, condition: BlockValue | None, op: Op, message: str) -> None:
         if condition is None or condition.constant:
             return
         if live := self.live():
@@ -165,16 +165,16 @@ class Frame:
             self.code.do(statement)
 
 
-class BodyFrame(Frame):
+class BodyFrame(KernelFrame):
     """The body of `op` at the loop indices `at`, which count where `mask` holds."""
 
-    def __init__(self, outer: Frame, op: Structured, at: Sequence[Expr], mask: Mask) -> None:
+    def __init__(self, outer: KernelFrame, op: Structured, at: Sequence[Expr], mask: Mask) -> None:
         super().__init__(outer.environment)
         self.outer, self.op, self.at, self.mask = outer, op, at, mask
         self._exprs: dict[Value, Expr] = {}
-        self._branch: Block | None = None
+        self._branch: BlockValue | None = None
 
-    def evaluate(self, wanted: Sequence[Value]) -> list[Block]:
+    def evaluate(self, wanted: Sequence[Value]) -> list[BlockValue]:
         """Run the body's asserts, and what `wanted` needs. Arguments not yet in `values` are read."""
         ops = list(self.op.body)[:-1]
         effects = [op for op in ops if has_effects(op)]
@@ -188,7 +188,7 @@ class BodyFrame(Frame):
         self._run_all(op for op in ops if op in effects or not needed.isdisjoint(op.results))
         return [self.block(value) for value in wanted]
 
-    def block(self, value: Value) -> Block:
+    def block(self, value: Value) -> BlockValue:
         return super().block(value) if self._owns(value) else self.outer.block(value)
 
     def expr(self, value: Index) -> Expr:
@@ -202,7 +202,7 @@ class BodyFrame(Frame):
             self._exprs[value] = self.indices.bind(Var("data", *limits), block)
         return self._exprs[value]
 
-    def live(self) -> Block | None:
+    def live(self) -> BlockValue | None:
         in_range = inside(self.at, self.environment.sizes.extents(self.op))
         return self.blocks.both(self.indices.condition(self.mask | in_range), self._branch)
 
@@ -240,7 +240,7 @@ class BodyFrame(Frame):
         for op in ops:
             self.run(op)
 
-    def _run_region(self, op: Op, region: int, taken: Block) -> list[Block]:
+    def _run_region(self, op: Op, region: int, taken: BlockValue) -> list[BlockValue]:
         outer, self._branch = self._branch, self.blocks.both(self._branch, taken)
         *ops, terminator = op.regions[region]
         self._run_all(ops)
@@ -255,7 +255,7 @@ class BodyFrame(Frame):
             self.values[result] = self.blocks.select(condition, *choices)
 
     def _longest_loop(self, op: For) -> None:
-        """All lanes run as long as the longest, and each keeps its values once its own trips are done."""
+        """Runs an `scf.for` as long as its longest lane. A lane keeps its values once its trips are done."""
         blocks, unsigned = self.blocks, op.attrs.get("unsigned")
         counter_type = op.induction_vars[0].element
         read = f"{{0}}.to(tl.uint{counter_type.bits}).to(tl.int64)" if unsigned else "{0}.to(tl.int64)"
@@ -264,7 +264,7 @@ class BodyFrame(Frame):
         trips = blocks.select(self.live(), trips, blocks.constant(0, I64))
         longest = blocks.reduce("arith.maxsi", trips, trips.axes)
         state = self._state_of(op)
-        trip = Block(self.code.variable("trip"), (), I64)
+        trip = BlockValue(self.code.variable("trip"), (), I64)
         with self.code.nested(f"for {trip.text} in range({longest.text}):", [v.text for v in (trip, *state)]):
             counter = blocks.apply("{0} + {1} * {2}", I64, lower, trip, step)
             self.values.update(zip(op.body.args, [blocks.cast(counter, counter_type), *state], strict=True))
@@ -273,7 +273,7 @@ class BodyFrame(Frame):
         self.values.update(zip(op.results, state, strict=True))
 
     def _while_any_lane_runs(self, op: While) -> None:
-        """The test is of the step just taken, so the last step changes no lane."""
+        """Runs a while loop. Its test is of the step just taken, so the last step changes no lane."""
         blocks, state, live = self.blocks, self._state_of(op), self.live()
         (going,) = blocks.variables([blocks.constant(1, I32)], "going")
         with self.code.nested(f"while {going.text} > 0:", [v.text for v in (going, *state)]):
@@ -283,12 +283,12 @@ class BodyFrame(Frame):
             self._step(op, state, running)
         self.values.update(zip(op.results, state, strict=True))
 
-    def _state_of(self, op: Loop) -> list[Block]:
+    def _state_of(self, op: Loop) -> list[BlockValue]:
         axes = self.indices.axes_of([*self.at, *self.mask])
         blocks = self.blocks
         return blocks.variables([blocks.broadcast(blocks.widen(self.block(init)), axes) for init in op.inits])
 
-    def _step(self, op: Loop, state: Sequence[Block], running: Block) -> None:
+    def _step(self, op: Loop, state: Sequence[BlockValue], running: BlockValue) -> None:
         pairs = zip(self._run_region(op, 0, running), state, strict=True)
         self.blocks.update(state, [self.blocks.select(running, *pair) for pair in pairs])
 

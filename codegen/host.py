@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from tilewright.codegen.code import Code
+from tilewright.codegen.code import CodeBuilder
 from tilewright.codegen.host_scalars import host_expression
-from tilewright.codegen.kernel import Kernel, Surroundings
-from tilewright.codegen.names import Names, hint_for, located
+from tilewright.codegen.kernel import Surroundings, TritonKernel
+from tilewright.codegen.names import Identifiers, hint_for, located
 from tilewright.codegen.signature import Argument, Scratch
 from tilewright.compiler.analysis.bounds import is_nonnegative, is_within
 from tilewright.compiler.analysis.sizes import Shape
@@ -32,25 +32,25 @@ class Stride(NamedTuple):
     divisor: int
 
 
-class Host:
+class HostFunction:
     def __init__(
         self,
         function: Function,
         surroundings: Surroundings,
-        kernel_for: Callable[[Forall], tuple[str, Kernel]],
+        kernel_for: Callable[[Forall], tuple[str, TritonKernel]],
         name_for: Callable[[Value, Dense], str],
     ) -> None:
         self.function, self.precision = function, surroundings.precision
         self.sizes, self.spans = surroundings.sizes, surroundings.spans
         self.kernel_for, self.name_for = kernel_for, name_for
-        self.code = Code()
+        self.code = CodeBuilder()
         self.values = {arg: self.code.variable(hint_for(arg, f"arg{arg.position}")) for arg in function.args}
         self._emit_block(function.body)
         results = [self._result(value) for value in function.returned]
         self.code.do(f"return ({''.join(f'{result}, ' for result in results)})")
         self.code.tidy()
 
-    def render(self, name: str, names: Names) -> tuple[list[str], str]:
+    def render(self, name: str, names: Identifiers) -> tuple[list[str], str]:
         """The names of the parameters, and the function's source."""
         parameters, lines = self.code.render(names, [self.values[arg] for arg in self.function.args])
         return parameters, "\n".join([f"def {name}({', '.join([*parameters, '*', 'device'])}):", *lines])
@@ -85,7 +85,7 @@ class Host:
             self.values[op.result] = self.code.define(self._scalar(op), hint_for(op.result, "n"))
 
     def _scalar(self, op: Op) -> str:
-        """As the op says, not as the size analysis does: a check must not assume what it checks."""
+        """An integer as its op computes it, not as the size analysis does, which assumes what is checked."""
         if op.name == "tensor.dim":
             return self._dim(op.operands[0], int(constant_of(op.operands[1]) or 0))
         operands = [self._value(operand) for operand in op.operands]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from tilewright.codegen.blocks import Axes, Axis, Block, Blocks, Mask, union
+from tilewright.codegen.blocks import Axes, BlockAxis, Blocks, BlockValue, Mask, union
 from tilewright.codegen.runs import may_be_a_run, negated, sum_breaks_a_run, unaligned
 from tilewright.compiler.analysis.bounds import is_nonnegative, lower_bound, simplify, upper_bound
 from tilewright.compiler.assumptions import VECTOR_BYTES
@@ -49,7 +49,7 @@ def inside(indices: Sequence[Expr], shape: Sequence[Expr]) -> Mask:
 
 
 def fits_32_bits(expr: Expr) -> bool:
-    """Whether the value, and each partial sum on the way to it, does."""
+    """Whether the value, and each partial sum on the way to it, fits in an i32."""
     reach = 0
     for monomial, coefficient in expr.terms.items():
         term = abs(coefficient)
@@ -64,13 +64,13 @@ def fits_32_bits(expr: Expr) -> bool:
 
 class Indices:
     def __init__(
-        self, blocks: Blocks, resolve: Callable[[Var], Block], is_uniform: Callable[[Var], bool]
+        self, blocks: Blocks, resolve: Callable[[Var], BlockValue], is_uniform: Callable[[Var], bool]
     ) -> None:
         """`resolve` gives the unknowns that were not bound here; the uniform ones are kernel parameters."""
         self.blocks, self._resolve, self._is_uniform = blocks, resolve, is_uniform
-        self._bound: dict[Var, Block] = {}
+        self._bound: dict[Var, BlockValue] = {}
 
-    def bind(self, unknown: Var, block: Block) -> Expr:
+    def bind(self, unknown: Var, block: BlockValue) -> Expr:
         self._bound[unknown] = block
         return unknown.expr
 
@@ -90,12 +90,12 @@ class Indices:
     def axes_of(self, exprs: Iterable[Expr]) -> Axes:
         leaves = [leaf for expr in exprs for leaf in expr.leaves()]
         bound = (self._bound[leaf].axes for leaf in leaves if isinstance(leaf, Var) and leaf in self._bound)
-        return union((leaf for leaf in leaves if isinstance(leaf, Axis)), *bound)
+        return union((leaf for leaf in leaves if isinstance(leaf, BlockAxis)), *bound)
 
-    def block(self, expr: Expr) -> Block:
+    def block(self, expr: Expr) -> BlockValue:
         """The value as i32 or i64. A constant is a plain literal, so it is only an operand."""
         if expr.constant is not None:
-            return Block(f"({expr.constant})", (), I32 if fits_32_bits(expr) else I64, expr.constant)
+            return BlockValue(f"({expr.constant})", (), I32 if fits_32_bits(expr) else I64, expr.constant)
         if atom := expr.atom:
             return self._atom(atom)
         terms = [([atom.expr for atom in monomial], scale) for monomial, scale in expr.terms.items()]
@@ -106,16 +106,16 @@ class Indices:
         hint = str(leaves[0]) if is_size else "index"
         return self.sum_of_products(terms, I32 if fits_32_bits(expr) else I64, hint)
 
-    def value(self, expr: Expr, type: ScalarType) -> Block:
+    def value(self, expr: Expr, type: ScalarType) -> BlockValue:
         if expr.constant is not None:
             return self.blocks.constant(expr.constant, type)
         return self.blocks.cast(self.block(expr), type)
 
     def sum_of_products(
         self, terms: Sequence[tuple[Sequence[Expr], int]], type: ScalarType, hint: str
-    ) -> Block:
-        """Scalar terms come first, so that they are added once and not in every lane."""
-        operands: list[Block] = []
+    ) -> BlockValue:
+        """The sum of `terms`. The scalar ones come first, so that they are added once, not in every lane."""
+        operands: list[BlockValue] = []
         template, axes = "", self.axes_of(factor for factors, _ in terms for factor in factors)
         runs = [term for term in terms if may_be_a_run(*term, self.axes_of)]
         for factors, scale in sorted(terms, key=lambda t: (not t[0], t[1] < 0, bool(self.axes_of(t[0])))):
@@ -135,14 +135,14 @@ class Indices:
             template += " * ".join(parts)
         return self.blocks.apply(template, type, *operands, hint=hint)
 
-    def compare(self, left: Operand, relation: str, right: Operand) -> Block:
+    def compare(self, left: Operand, relation: str, right: Operand) -> BlockValue:
         operands = self.block(as_expr(left)), self.block(as_expr(right))
         if any(operand.type is I64 and operand.constant is not None for operand in operands):
             operands = self.value(as_expr(left), I64), self.value(as_expr(right), I64)
         return self.blocks.apply(f"{{0}} {relation} {{1}}", I1, *operands, hint="inside")
 
-    def condition(self, mask: Mask) -> Block | None:
-        """None if the mask is true everywhere."""
+    def condition(self, mask: Mask) -> BlockValue | None:
+        """The mask as a block of i1, or None if it is true everywhere."""
         if mask >= NOWHERE:
             return self.blocks.constant(0, I1)
         slacks = sorted(mask, key=lambda slack: slack.key)
@@ -151,7 +151,7 @@ class Indices:
                 slacks.remove(slack)
         return self.blocks.both(*map(self._holds, slacks))
 
-    def _holds(self, slack: Expr) -> Block:
+    def _holds(self, slack: Expr) -> BlockValue:
         def varies(monomial: tuple[Atom, ...]) -> bool:
             leaves = (leaf for atom in monomial for leaf in atom.expr.leaves())
             return any(isinstance(leaf, Var) and not self._is_uniform(leaf) for leaf in leaves)
@@ -171,8 +171,8 @@ class Indices:
             return self.compare(-varying, "<", fixed + 1)
         return self.compare(varying, ">=", -fixed)
 
-    def _atom(self, atom: Atom) -> Block:
-        if isinstance(atom, Axis):
+    def _atom(self, atom: Atom) -> BlockValue:
+        if isinstance(atom, BlockAxis):
             return self.blocks.define(f"tl.arange(0, {atom.size})", (atom,), I32, "lanes")
         if isinstance(atom, Var):
             block = self._bound.get(atom) or self._resolve(atom)
@@ -195,7 +195,7 @@ class Indices:
             result = self.blocks.apply(template, type, result, operand, hint="index")
         return result
 
-    def operand(self, expr: Expr, type: ScalarType) -> Block:
+    def operand(self, expr: Expr, type: ScalarType) -> BlockValue:
         """The value as `type`, or a plain literal, which takes the type of what it meets."""
         return (
             self.block(expr) if expr.constant is not None and fits_32_bits(expr) else self.value(expr, type)

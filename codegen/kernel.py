@@ -6,18 +6,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from tilewright.codegen.blocks import Block, Blocks, Mask
-from tilewright.codegen.code import Code
+from tilewright.codegen.blocks import Blocks, BlockValue, Mask
+from tilewright.codegen.code import CodeBuilder
 from tilewright.codegen.control import Statements
-from tilewright.codegen.frames import Environment, Frame
+from tilewright.codegen.frames import Environment, KernelFrame
 from tilewright.codegen.indices import Indices, fits_32_bits
+from tilewright.codegen.loops import LoopNests
 from tilewright.codegen.memory import Memory
-from tilewright.codegen.names import Names, hint_for
+from tilewright.codegen.names import Identifiers, hint_for
 from tilewright.codegen.precision import Precision
 from tilewright.codegen.scalars import dtype_of
-from tilewright.codegen.signature import Argument, Layout, Scratch, Signature
+from tilewright.codegen.signature import Argument, KernelSignature, Layout, Scratch
 from tilewright.codegen.storage import Storage
-from tilewright.codegen.sweeps import Sweeps
 from tilewright.codegen.tensors import NeedsMemory, Tensors
 from tilewright.compiler.analysis.bounds import simplify
 from tilewright.compiler.analysis.sizes import Shape, Sizes
@@ -43,7 +43,7 @@ class Surroundings:
 
 
 @dataclass(frozen=True)
-class Kernel:
+class TritonKernel:
     parameters: list[str]
     scalars: list[str]  # the names of the integer parameters
     lines: list[str]
@@ -61,7 +61,7 @@ class Kernel:
         )
 
 
-def emit_kernel(dispatch: Dispatch, surroundings: Surroundings) -> Kernel:
+def emit_kernel(dispatch: Dispatch, surroundings: Surroundings) -> TritonKernel:
     in_memory: set[Value] = set()
     while True:
         try:
@@ -75,17 +75,19 @@ class _Emitter:
     def __init__(self, dispatch: Dispatch, surroundings: Surroundings, in_memory: set[Value]) -> None:
         self.loop, self.schedule, self.surroundings = dispatch.loop, dispatch.schedule, surroundings
         self.sizes, self.in_memory = surroundings.sizes, in_memory
-        self.code = Code()
+        self.code = CodeBuilder()
         self.blocks = Blocks(self.code)
-        self.signature = Signature(self.blocks, self.sizes, surroundings.layouts, surroundings.precision)
+        self.signature = KernelSignature(
+            self.blocks, self.sizes, surroundings.layouts, surroundings.precision
+        )
         self.indices = Indices(self.blocks, self._resolve, self._is_parameter)
         precision, spans = surroundings.precision, surroundings.spans
-        self.frame = Frame(
+        self.frame = KernelFrame(
             Environment(self.loop, self.sizes, self.indices, self.signature, precision, spans, self._read)
         )
         self.tensors = Tensors(self.frame, Memory(self.indices))
 
-    def emit(self) -> Kernel:
+    def emit(self) -> TritonKernel:
         trips = self.sizes.trip_counts(self.loop)
         with self._iterations(product(trips)) as (number, programs):
             self._emit_iteration(self._bind_grid(number, trips))
@@ -93,7 +95,7 @@ class _Emitter:
         parameters = self.signature.parameters(self.code.tidy())
         parameters.sort(key=lambda p: (p.type is not None, p.argument in self.loop.results))
         tokens = [parameter.token for parameter in parameters]
-        names, lines = self.code.render(Names(self.surroundings.reserved), tokens)
+        names, lines = self.code.render(Identifiers(self.surroundings.reserved), tokens)
         declared = [
             f"{n}: {dtype_of(p.type)}" if p.type else n for n, p in zip(names, parameters, strict=True)
         ]
@@ -105,15 +107,15 @@ class _Emitter:
             [p.argument for p in parameters],
             product(trips) + self.schedule.persistent_programs,
         )
-        return Kernel(declared, integers, lines, arguments, programs, last_count, options, fingerprint)
+        return TritonKernel(declared, integers, lines, arguments, programs, last_count, options, fingerprint)
 
     def _emit_iteration(self, program: Expr) -> None:
-        storage = Storage(self.tensors, Sweeps(self.indices, self.schedule), program, self.in_memory)
+        storage = Storage(self.tensors, LoopNests(self.indices, self.schedule), program, self.in_memory)
         Statements(storage, self.surroundings.tf32).emit(self.loop.body)
         storage.write([(storage.destination(write), write.source) for write in self.loop.writes])
 
     @contextmanager
-    def _iterations(self, count: Expr) -> Iterator[tuple[Block, Expr]]:
+    def _iterations(self, count: Expr) -> Iterator[tuple[BlockValue, Expr]]:
         """The number of the forall's iteration, and how many programs to launch."""
         first = self.blocks.define("tl.program_id(0)", (), I32, "program")
         if not (programs := self.schedule.persistent_programs):
@@ -123,7 +125,7 @@ class _Emitter:
         # Flattened, the loop loads an iteration's first operands while the last one ends.
         header = f"for {number} in tl.range({first.text}, {end}, {programs}, flatten=True):"
         with self.code.nested(header, [number]):
-            yield Block(number, (), I32), simplify(minimum(count, programs))
+            yield BlockValue(number, (), I32), simplify(minimum(count, programs))
 
     def _kind(self, argument: Argument, scalar_type: object) -> str:
         """What Triton compiles a parameter as."""
@@ -149,10 +151,10 @@ class _Emitter:
             options["enable_reflect_ftz"] = False
         return options
 
-    def _bind_grid(self, rest: Block, trips: Shape) -> Expr:
+    def _bind_grid(self, rest: BlockValue, trips: Shape) -> Expr:
         """Take the induction variables from the program's number, the last one fastest."""
         program = self.indices.bind(Var("program", [0], [product(trips) - 1, 2**31 - 2]), rest)
-        counters: list[Block] = []
+        counters: list[BlockValue] = []
         if self.schedule.grouped_rows:
             rest, last = self._grouped(rest, trips)
             counters.append(last)
@@ -175,7 +177,7 @@ class _Emitter:
             self.indices.bind(unknown, block)
         return program
 
-    def _grouped(self, program: Block, trips: Shape) -> tuple[Block, Block]:
+    def _grouped(self, program: BlockValue, trips: Shape) -> tuple[BlockValue, BlockValue]:
         """The program's row and column, where a row is a point of all dimensions but the last."""
         counts = [self.indices.value(count, I32) for count in (product(trips[:-1]), trips[-1])]
         order = f"tl.swizzle2d({{0}} // {{2}}, {{0}} % {{2}}, {{1}}, {{2}}, {self.schedule.grouped_rows})"
@@ -185,7 +187,7 @@ class _Emitter:
             column = self.blocks.apply("{0} - 1 - {1}", I32, counts[1], column, hint="tile")
         return row, column
 
-    def _read(self, tensor: Value, indices: Sequence[Expr], mask: Mask) -> Block:
+    def _read(self, tensor: Value, indices: Sequence[Expr], mask: Mask) -> BlockValue:
         return self.tensors.read(tensor, indices, mask)
 
     def _is_parameter(self, unknown: Var) -> bool:
@@ -193,7 +195,7 @@ class _Emitter:
             return not self.loop.contains(unknown.source.value)
         return unknown.source is not None
 
-    def _resolve(self, unknown: Var) -> Block:
+    def _resolve(self, unknown: Var) -> BlockValue:
         if self._is_parameter(unknown):
             return self.signature.integer(unknown)
         assert isinstance(unknown.source, Origin), unknown

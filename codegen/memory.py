@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tilewright.codegen.blocks import Axis, Block, Mask, union
+from tilewright.codegen.blocks import BlockAxis, BlockValue, Mask, union
 from tilewright.codegen.indices import NOWHERE, Indices, fits_32_bits, inside
 from tilewright.codegen.vectors import Alternate, lanes_along, to_whole_vectors
 from tilewright.compiler.analysis.bounds import simplify
@@ -40,7 +40,7 @@ class Buffer:
 
 
 @dataclass(frozen=True)
-class Region:
+class SliceParameters:
     """Where a slice lies in its whole."""
 
     offsets: Shape
@@ -59,19 +59,19 @@ class Region:
 
 
 @dataclass(frozen=True)
-class Window:
+class Subview:
     whole: Place
-    region: Region
+    region: SliceParameters
 
     @property
     def shape(self) -> Shape:
         return self.region.shape
 
 
-Place = Buffer | Window
+Place = Buffer | Subview
 
 
-class Access(NamedTuple):
+class BufferAccess(NamedTuple):
     buffer: Buffer
     offset: Expr
 
@@ -79,27 +79,27 @@ class Access(NamedTuple):
 class Memory:
     def __init__(self, indices: Indices) -> None:
         self.indices, self.blocks, self.code = indices, indices.blocks, indices.blocks.code
-        self._accesses: list[Access] = []
+        self._accesses: list[BufferAccess] = []
         self._spent_from = math.inf
-        self._doubled: dict[Axis, Axis] = {}  # so that both halves of the pairs come from one load
+        self._doubled: dict[BlockAxis, BlockAxis] = {}  # so that both halves of the pairs come from one load
 
     @contextmanager
     def last_pass(self, place: Place) -> Iterator[None]:
-        """What is written to `place`, or read from buffers as large, gives way in the cache to the rest."""
-        while isinstance(place, Window):
+        """Marks the stores to `place`, and the loads from buffers as large, as the first to be evicted."""
+        while isinstance(place, Subview):
             place = place.whole
         self._spent_from = points_in(place.shape)
         yield
         self._spent_from = math.inf
 
     @contextmanager
-    def rehearsal(self) -> Iterator[list[Access]]:
+    def dry_run(self) -> Iterator[list[BufferAccess]]:
         """Emits nothing, and lists the accesses that would have been made."""
         self._accesses = []
         with self.code.discarded():
             yield self._accesses
 
-    def load(self, place: Place, indices: Sequence[Expr], mask: Mask) -> Block:
+    def load(self, place: Place, indices: Sequence[Expr], mask: Mask) -> BlockValue:
         buffer, indices, mask = _locate(place, indices, mask)
         if mask >= NOWHERE:
             return self.blocks.constant(0, buffer.element)
@@ -118,10 +118,10 @@ class Memory:
         zero = "0.0" if buffer.element.is_float else "0"
         text = f"tl.load({address.text}{guard}{f', other={zero}' if guard else ''}{self._policy(buffer)})"
         token = self.code.define(text, buffer.name, pinned=buffer.is_written)
-        return Block(token, address.axes, buffer.element, zero_outside=mask)
+        return BlockValue(token, address.axes, buffer.element, zero_outside=mask)
 
     def store(
-        self, place: Place, indices: Sequence[Expr], value: Block, mask: Mask, comment: str = ""
+        self, place: Place, indices: Sequence[Expr], value: BlockValue, mask: Mask, comment: str = ""
     ) -> None:
         buffer, indices, mask = _locate(place, indices, mask)
         if mask >= NOWHERE:
@@ -137,14 +137,14 @@ class Memory:
         self.code.do("tl.debug_barrier()")
 
     def _load_alternate(
-        self, buffer: Buffer, indices: Sequence[Expr], mask: Mask, lanes: Axis, alternate: Alternate
-    ) -> Block:
-        along = lanes if alternate.is_repeated else self._doubled.setdefault(lanes, Axis(2 * lanes.size))
+        self, buffer: Buffer, indices: Sequence[Expr], mask: Mask, lanes: BlockAxis, alternate: Alternate
+    ) -> BlockValue:
+        along = lanes if alternate.is_repeated else self._doubled.setdefault(lanes, BlockAxis(2 * lanes.size))
         across = frozenset(slack for slack in mask if lanes not in self.indices.axes_of([slack]))
         run = self.load(buffer, [*indices[:-1], alternate.start + along.expr], across)
         return run if run.constant is not None else alternate.picked(self.blocks, run, lanes)
 
-    def _lanes_along_row(self, buffer: Buffer, indices: Sequence[Expr]) -> Axis | None:
+    def _lanes_along_row(self, buffer: Buffer, indices: Sequence[Expr]) -> BlockAxis | None:
         """The axis, if there is one, along which this load may read more than it was asked for."""
         if not indices or buffer.is_written or not buffer.is_aligned or buffer.strides[-1] != ONE:
             return None
@@ -155,17 +155,17 @@ class Memory:
     def _policy(self, buffer: Buffer) -> str:
         return ', eviction_policy="evict_first"' if points_in(buffer.shape) >= self._spent_from else ""
 
-    def _guard(self, address: Block, mask: Mask) -> tuple[Block, str]:
+    def _guard(self, address: BlockValue, mask: Mask) -> tuple[BlockValue, str]:
         if (condition := self.indices.condition(mask)) is None:
             return address, ""
         address = self.blocks.broadcast(address, union(address.axes, condition.axes))
         return address, f", mask={condition.along(address.axes)}"
 
-    def _address(self, buffer: Buffer, indices: Sequence[Expr]) -> Block:
+    def _address(self, buffer: Buffer, indices: Sequence[Expr]) -> BlockValue:
         pairs = list(zip(indices, buffer.strides, strict=True))
         flat = total(index * stride for index, stride in pairs)
-        self._accesses.append(Access(buffer, flat))
-        pointer = Block(buffer.pointer, (), I64)
+        self._accesses.append(BufferAccess(buffer, flat))
+        pointer = BlockValue(buffer.pointer, (), I64)
         if flat.constant == 0:
             return pointer
         # Quotients may cancel in the sum, or show Triton that it is aligned.
@@ -176,7 +176,7 @@ class Memory:
             offset = self._offset(pairs, I32 if fits_32_bits(flat) else I64)
         return self.blocks.apply("{0} + {1}", I64, pointer, offset, hint="pointers")
 
-    def _offset(self, pairs: Sequence[tuple[Expr, Expr]], type: ScalarType) -> Block:
+    def _offset(self, pairs: Sequence[tuple[Expr, Expr]], type: ScalarType) -> BlockValue:
         """Index times stride for each dimension, which reads better than the expanded sum."""
         terms = []
         for d, (index, stride) in enumerate(pairs):
@@ -192,7 +192,7 @@ class Memory:
 
 
 def _locate(place: Place, indices: Sequence[Expr], mask: Mask) -> tuple[Buffer, Sequence[Expr], Mask]:
-    while isinstance(place, Window):
+    while isinstance(place, Subview):
         indices, mask = place.region.to_whole(indices, mask)
         place = place.whole
     return place, indices, mask | inside(indices, place.shape)

@@ -38,7 +38,7 @@ def located(op: Op, spans: dict[str, Span]) -> str:
     return where
 
 
-class Names:
+class Identifiers:
     def __init__(self, taken: Iterable[str] = ()) -> None:
         self._taken = {*_RESERVED, *taken}
         self._counts: dict[str, int] = {}

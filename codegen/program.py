@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from tilewright.codegen import device_functions
-from tilewright.codegen.host import Host, Stride
-from tilewright.codegen.kernel import Kernel, Surroundings, emit_kernel
-from tilewright.codegen.names import Names, hint_for, position_of
+from tilewright.codegen.host import HostFunction, Stride
+from tilewright.codegen.kernel import Surroundings, TritonKernel, emit_kernel
+from tilewright.codegen.names import Identifiers, hint_for, position_of
 from tilewright.codegen.precision import precision_of
 from tilewright.codegen.signature import Layout
 from tilewright.compiler.analysis.sizes import Shape, SizeClass, Sizes
@@ -31,7 +31,7 @@ class KernelSource:
 
 @dataclass(frozen=True)
 class Program:
-    """The source leaves three kinds of names to whoever runs it.
+    """A generated module. Its source leaves three kinds of names to whoever runs it.
 
     `fail(where, message)` raises; `where` is a key of `spans`. `read_scalar(tensor)` gives the element of a
     tensor of rank 0. Each of `constants` is a function from a device to that tensor.
@@ -56,7 +56,7 @@ class Program:
 
 
 def generate(lowered: Lowered, suffix: str = "") -> Program:
-    """`suffix` ends each global name, so that several variants can share a module."""
+    """The module of a lowered function. `suffix` ends each global name, so that variants can share a file."""
     return _Generator(lowered, suffix).program()
 
 
@@ -64,7 +64,7 @@ class _Generator:
     def __init__(self, lowered: Lowered, suffix: str) -> None:
         self.function, self.suffix = lowered.function, suffix
         self.dispatches = {dispatch.loop: dispatch for dispatch in lowered.dispatches}
-        self.names = Names(device_functions.NAMES)
+        self.names = Identifiers(device_functions.NAMES)
         self.entry = self.names.fresh(self.function.symbol[:40] + suffix)
         self.kernels: dict[str, KernelSource] = {}
         self.constants: dict[str, Dense] = {}
@@ -85,13 +85,13 @@ class _Generator:
 
     def program(self) -> Program:
         spans = self.surroundings.spans
-        host = Host(self.function, self.surroundings, self._kernel_for, self._name_for)
+        host = HostFunction(self.function, self.surroundings, self._kernel_for, self._name_for)
         parameters, source = host.render(self.entry, self.names)
         return Program(
             self.entry, parameters, source, self.kernels, self.constants, spans, self.surroundings.is_nvidia
         )
 
-    def _kernel_for(self, loop: Forall) -> tuple[str, Kernel]:
+    def _kernel_for(self, loop: Forall) -> tuple[str, TritonKernel]:
         dispatch = self.dispatches[loop]
         kernel = emit_kernel(dispatch, self.surroundings)
         if kernel.fingerprint not in self._kernel_names:

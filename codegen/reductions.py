@@ -7,13 +7,13 @@ from functools import partial
 
 from tilewright.codegen import scalars
 from tilewright.codegen.alignment import Piece
-from tilewright.codegen.blocks import Axes, Block, Mask, union
+from tilewright.codegen.blocks import Axes, BlockValue, Mask, union
 from tilewright.codegen.frames import BodyFrame
 from tilewright.codegen.indices import EVERYWHERE, inside
+from tilewright.codegen.loops import Lanes, State, Step, axes_in
 from tilewright.codegen.memory import Place
 from tilewright.codegen.names import hint_for, position_of
 from tilewright.codegen.storage import Storage
-from tilewright.codegen.sweeps import Lanes, State, Step, axes_in
 from tilewright.compiler.analysis.contractions import reuses_inputs
 from tilewright.compiler.analysis.footprint import estimate
 from tilewright.compiler.analysis.reductions import Combiner, combiner_of
@@ -25,12 +25,12 @@ from tilewright.compiler.ir.types import I1
 At = dict[int, Expr]  # the index of each loop that has one so far
 
 
-class Reduction:
-    """Sweeps the kept loops, and stores or holds what `fold` makes of each block of them."""
+class ReductionEmitter:
+    """Runs over the kept loops, and stores or holds what `fold` makes of each block of them."""
 
     def __init__(self, storage: Storage, op: Structured) -> None:
         self.storage, self.op = storage, op
-        self.tensors, self.sweeps, self.memory = storage.tensors, storage.sweeps, storage.memory
+        self.tensors, self.loops, self.memory = storage.tensors, storage.loops, storage.memory
         self.blocks, self.indices = self.tensors.blocks, self.tensors.indices
         self.extents = storage.sizes.extents(op)
         self.kept = [loop for loop in range(op.num_loops) if all(loop in m.positions for m in op.result_maps)]
@@ -39,14 +39,14 @@ class Reduction:
         self.places: dict[int, Place] = {}
 
     def block_sizes(self) -> list[int]:
-        return self.sweeps.block_sizes(self.extents, keep=self.kept)
+        return self.loops.block_sizes(self.extents, keep=self.kept)
 
     def kept_block_sizes(self) -> list[int]:
-        """For running the reduced loops one iteration at a time."""
-        sizes = iter(self.sweeps.block_sizes([self.extents[loop] for loop in self.kept]))
+        """The block sizes that run the reduced loops one iteration at a time."""
+        sizes = iter(self.loops.block_sizes([self.extents[loop] for loop in self.kept]))
         return [next(sizes) if loop in self.kept else 1 for loop in range(self.op.num_loops)]
 
-    def fold(self, at: At) -> dict[int, Block]:
+    def fold(self, at: At) -> dict[int, BlockValue]:
         """The final block of each result that `fold` does not itself store."""
         raise NotImplementedError
 
@@ -54,11 +54,11 @@ class Reduction:
         return ()
 
     def prepare(self) -> None:
-        """Runs once the results that need memory have it."""
+        """A hook that runs once the results that need memory have it."""
 
     def emit(self) -> None:
         op, storage = self.op, self.storage
-        self.lanes = self.sweeps.lanes(self.extents, self.block_sizes())
+        self.lanes = self.loops.lanes(self.extents, self.block_sizes())
         is_whole = all(self.lanes[loop].is_whole for loop in self.kept)
         for i, result in enumerate(op.results):
             if not is_whole or result in storage.in_memory or i in self.stored_by_fold():
@@ -67,7 +67,7 @@ class Reduction:
         if is_read_back and op.parent is not storage.dispatch:
             self.memory.barrier()  # an earlier trip may still be reading
         self.prepare()
-        self.sweeps.each([self.lanes[loop] for loop in self.kept], self._finish)
+        self.loops.each([self.lanes[loop] for loop in self.kept], self._finish)
         self.tensors.held.update({op.results[i]: place for i, place in self.places.items()})
         if is_read_back:
             self.memory.barrier()
@@ -94,7 +94,7 @@ class Reduction:
     def result_indices(self, result: int, at: At) -> tuple[Expr, ...]:
         return self.op.result_maps[result](*(at.get(loop, 0) for loop in range(self.op.num_loops)))
 
-    def init(self, result: int, at: At) -> Block:
+    def init(self, result: int, at: At) -> BlockValue:
         return self.blocks.widen(
             self.tensors.read(self.op.inits[result], self.result_indices(result, at), EVERYWHERE)
         )
@@ -111,20 +111,20 @@ class Reduction:
         return at | dict(zip(self.reduced, indices, strict=True)), mask
 
     def over_reduced(self, state: State, step: Step) -> State:
-        return self.sweeps.fold([self.lanes[loop] for loop in self.reduced], state, step)
+        return self.loops.fold([self.lanes[loop] for loop in self.reduced], state, step)
 
     @property
     def is_looped(self) -> bool:
         return not all(self.lanes[loop].is_whole for loop in self.reduced)
 
-    def masked(self, block: Block, mask: Mask, identity: Block) -> Block:
+    def masked(self, block: BlockValue, mask: Mask, identity: BlockValue) -> BlockValue:
         if identity.constant == 0 and mask <= block.zero_outside:
             return block
         return self.blocks.select(self.indices.condition(mask), block, identity)
 
 
-class Combining(Reduction):
-    """Each lane combines its own terms, and the lanes are combined once, at the end."""
+class CombiningReduction(ReductionEmitter):
+    """A reduction in which each lane combines its own terms, and the lanes are combined at the end."""
 
     def __init__(self, storage: Storage, op: Structured, combiners: list[Combiner]) -> None:
         super().__init__(storage, op)
@@ -134,7 +134,7 @@ class Combining(Reduction):
         is_reusing = reuses_inputs(self.op, list(map(estimate, self.extents)))
         return self.kept_block_sizes() if is_reusing else super().block_sizes()
 
-    def fold(self, at: At) -> dict[int, Block]:
+    def fold(self, at: At) -> dict[int, BlockValue]:
         blocks = self.blocks
         inits = [self.init(i, at) for i in range(len(self.combiners))]
         identities = [
@@ -153,7 +153,7 @@ class Combining(Reduction):
             self.frame(self.step_at(at, [*outer, index])[0]).evaluate([c.term for c in self.combiners])
 
     def _total(self, at: At, piece: Piece, identities: State) -> State:
-        """Of one piece of the innermost reduced loop, and all of the others."""
+        """The totals over one piece of the innermost reduced loop, and all of the other reduced loops."""
         blocks, lanes = self.blocks, [*(self.lanes[loop] for loop in self.reduced[:-1]), piece.lanes]
 
         def step(indices: list[Expr], state: State) -> State:
@@ -166,7 +166,7 @@ class Combining(Reduction):
         every_axis = union(self.axes(self.kept), axes_in(lanes))
         is_looped = not all(dimension.is_whole for dimension in lanes)
         start = [blocks.broadcast(identity, every_axis) for identity in identities if is_looped]
-        partials = zip(self.combiners, self.sweeps.fold(lanes, start, step), strict=True)
+        partials = zip(self.combiners, self.loops.fold(lanes, start, step), strict=True)
         return [blocks.reduce(combiner.name, block, axes_in(lanes)) for combiner, block in partials]
 
     def _combined(self, earlier: State, later: State) -> State:
@@ -176,7 +176,7 @@ class Combining(Reduction):
             self.blocks.combine(c.name, a, b) for c, a, b in zip(self.combiners, earlier, later, strict=True)
         ]
 
-    def _join(self, combiner: Combiner, init: Block, reduced: Block) -> Block:
+    def _join(self, combiner: Combiner, init: BlockValue, reduced: BlockValue) -> BlockValue:
         if combiner.negated:
             return self.blocks.apply(
                 "{0} ^ {1}" if init.type is I1 else "{0} - {1}", init.type, init, reduced
@@ -186,7 +186,7 @@ class Combining(Reduction):
         return self.blocks.combine(combiner.name, reduced, init)
 
 
-class Scanning(Reduction):
+class Scan(ReductionEmitter):
     """A running combination: a block is scanned at once, and its total is carried to the next."""
 
     def __init__(self, storage: Storage, op: Structured, total: int, steps: int) -> None:
@@ -196,7 +196,7 @@ class Scanning(Reduction):
     def stored_by_fold(self) -> Sequence[int]:
         return [self.steps] if self.is_looped else []
 
-    def fold(self, at: At) -> dict[int, Block]:
+    def fold(self, at: At) -> dict[int, BlockValue]:
         blocks, combiner = self.blocks, combiner_of(self.op, self.total)
         assert combiner is not None
         name, along, found = combiner.name, self.axes(self.reduced), {}
@@ -224,8 +224,8 @@ class Scanning(Reduction):
         return found
 
 
-class InOrder(Reduction):
-    """Any body and any maps: the reduced loops run one iteration at a time."""
+class SequentialReduction(ReductionEmitter):
+    """A reduction with any body and any maps, whose reduced loops run one iteration at a time."""
 
     def block_sizes(self) -> list[int]:
         return self.kept_block_sizes()
@@ -244,7 +244,7 @@ class InOrder(Reduction):
             self.storage.write(writes)
             self.memory.barrier()
 
-    def fold(self, at: At) -> dict[int, Block]:
+    def fold(self, at: At) -> dict[int, BlockValue]:
         op, stored = self.op, self.stored_by_fold()
         carried = [i for i in range(len(op.results)) if i not in stored]
         revisited = [i for i in stored if self._is_revisited(i)]
@@ -252,7 +252,7 @@ class InOrder(Reduction):
         def step(indices: list[Expr], state: State) -> State:
             here, mask = self.step_at(at, indices)
             frame = self.frame(here)
-            accumulators: dict[Value, Block] = {
+            accumulators: dict[Value, BlockValue] = {
                 op.accumulators[i]: s for i, s in zip(carried, state, strict=True)
             }
             for i in revisited:

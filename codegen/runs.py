@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from itertools import combinations, permutations
 
-from tilewright.codegen.blocks import Axes, Block, Blocks
+from tilewright.codegen.blocks import Axes, Blocks, BlockValue
 from tilewright.compiler.ir.affine import Call, Expr
 from tilewright.compiler.ir.core import Op, Value
 from tilewright.compiler.ir.scalar_ops import SCALAR_OPS
@@ -19,11 +19,11 @@ AxesOf = Callable[[Iterable[Expr]], Axes]
 
 
 def negated(lanes: str) -> str:
-    """Without a minus, which is one of those ops."""
+    """The negation of `lanes`, spelled without a minus, which would break a run."""
     return f"(~{lanes} + 1)"
 
 
-def unaligned(blocks: Blocks, block: Block) -> Block:
+def unaligned(blocks: Blocks, block: BlockValue) -> BlockValue:
     """`block`, of whose divisibility Triton is to assume nothing."""
     return blocks.apply(f"tl.multiple_of({{0}}, {[1] * len(block.axes)})", block.type, block, hint="index")
 
@@ -42,7 +42,7 @@ def sum_breaks_a_run(expr: Expr, axes_of: AxesOf) -> bool:
     return any(sum_breaks_a_run(argument, axes_of) for call in calls for argument in call.arguments)
 
 
-def op_breaks_a_run(op: Op, operands: Sequence[Block]) -> bool:
+def op_breaks_a_run(op: Op, operands: Sequence[BlockValue]) -> bool:
     if op.name == "arith.shli":
         return bool(operands[0].axes) and operands[1].constant is None and follows_position(op.operands[0])
     if op.name not in ("arith.addi", "arith.subi", "arith.select"):

@@ -61,7 +61,7 @@ def yields_storage_type(op: Op) -> bool:
 
 
 def literal(value: Scalar, type: ScalarType) -> str:
-    """A tensor of rank 0."""
+    """`value` as a tensor of rank 0."""
     held = type.widened
     if _is_negative_zero(value):  # Triton turns the literal into +0.0
         return f"tl.full([], -(2**{held.bits - 1}), tl.int{held.bits}).to({dtype_of(held)}, bitcast=True)"
@@ -158,7 +158,7 @@ def _cast(op: Op, row: ScalarOp, operand: str) -> str:
 
 
 def to_float(operand: str, old: ScalarType, new: ScalarType) -> str:
-    """Rounds to nearest even, and does not saturate."""
+    """`operand` as the float type `new`, rounded to nearest even and not saturated."""
     if new.bits > 8:
         return f"{operand}.to({dtype_of(new)})"
     return f"to_{new.triton}({operand if old.is_float else f'{operand}.to(tl.float32)'})"
@@ -176,7 +176,7 @@ def _constant_power(op: Op, exact: bool) -> str | None:
 
 
 def _keeps_type_and_value(value: Scalar, type: ScalarType) -> bool:
-    """Some Triton ops make a Python number an i32 or an f32 before they look at the other operand."""
+    """Whether a Python number survives the Triton ops that first make it an i32 or an f32."""
     if not type.is_float:
         return type.bits >= 32 and abs(value) < 2**31
     if value == 0 or math.isinf(value):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tilewright.codegen.blocks import Block, Blocks
+from tilewright.codegen.blocks import Blocks, BlockValue
 from tilewright.codegen.precision import Precision
 from tilewright.codegen.scalars import dtype_of
 from tilewright.compiler.analysis.float_ranges import float_range
@@ -18,7 +18,9 @@ _LARGEST_F8E4M3FN = 448.0
 _FLUSHING = {"math.exp": "fast_exp2({0} * 1.442695)", "math.exp2": "fast_exp2({0})"}
 
 
-def shortcut(blocks: Blocks, op: Op, operands: Sequence[Block], precision: Precision) -> Block | None:
+def shortcut(
+    blocks: Blocks, op: Op, operands: Sequence[BlockValue], precision: Precision
+) -> BlockValue | None:
     """The result of `op`, if it has one. The operands are widened."""
     if op.name == "arith.addf" and precision.is_free(op):
         return blocks.multiply_add(*operands)
@@ -35,7 +37,7 @@ def shortcut(blocks: Blocks, op: Op, operands: Sequence[Block], precision: Preci
     return None
 
 
-def _rounded(blocks: Blocks, op: Op, operand: Block) -> Block | None:
+def _rounded(blocks: Blocks, op: Op, operand: BlockValue) -> BlockValue | None:
     type = op.result.element
     if type.bits == 16:
         return blocks.narrow(operand, type)
@@ -44,8 +46,10 @@ def _rounded(blocks: Blocks, op: Op, operand: Block) -> Block | None:
     return blocks.apply(f"{{0}}.to({dtype_of(type)})", type, operand, hint="rounded")
 
 
-def _quotient(blocks: Blocks, op: Op, operands: Sequence[Block], may_multiply: bool) -> Block | None:
-    """A full division scales both operands, in case the divisor is subnormal."""
+def _quotient(
+    blocks: Blocks, op: Op, operands: Sequence[BlockValue], may_multiply: bool
+) -> BlockValue | None:
+    """A quotient without the scaling that a full division does in case the divisor is subnormal."""
     dividend, divisor = operands
     if divisor.constant is not None or float_range(op.operands[1])[0] < SMALLEST_NORMAL[F32]:
         return None

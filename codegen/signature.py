@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tilewright.codegen.blocks import Block, Blocks
+from tilewright.codegen.blocks import Blocks, BlockValue
 from tilewright.codegen.indices import fits_32_bits
 from tilewright.codegen.memory import Buffer, row_major
 from tilewright.codegen.names import hint_for
@@ -43,7 +43,7 @@ class Parameter:
     type: ScalarType | None  # None for a pointer
 
 
-class Signature:
+class KernelSignature:
     def __init__(
         self, blocks: Blocks, sizes: Sizes, layouts: Mapping[Value, Layout], precision: Precision
     ) -> None:
@@ -63,17 +63,17 @@ class Signature:
         strides = row_major(scratch.shape)
         return Buffer(scratch.name, pointer, scratch.element, scratch.shape, strides, True, is_written=True)
 
-    def integer(self, unknown: Var) -> Block:
+    def integer(self, unknown: Var) -> BlockValue:
         divisor = unknown.source.divisor if isinstance(unknown.source, Origin) else 1
         name = unknown.name if divisor == 1 else f"{unknown.name}_by{divisor}"
         type = I32 if fits_32_bits(unknown.expr) else I64
         parameter = self._token(unknown, name, type)
         if type is I32 or not isinstance(unknown.source, Origin) or unknown.source.dim is not None:
-            return Block(parameter, (), type)
+            return BlockValue(parameter, (), type)
         # Triton's own interpreter, which may run an emitted module, ignores annotations.
         return self.blocks.define(f"tl.cast({parameter}, tl.int64)", (), I64, name)
 
-    def real(self, value: Value) -> Block:
+    def real(self, value: Value) -> BlockValue:
         name, type = hint_for(value, "scalar"), value.element.widened
         return self.blocks.define(
             f"tl.full([], {self._token(value, name, type)}, {dtype_of(type)})", (), type, name

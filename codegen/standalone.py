@@ -45,7 +45,7 @@ def _constant(shape, dtype, encoded):
 
 
 def _check_tensor(name, value, dtype, shape):
-    """A size of None is dynamic."""
+    """The argument, checked against its type. A size of None is dynamic."""
     if not isinstance(value, torch.Tensor) or value.layout != torch.strided or value.is_nested:
         raise TypeError(f"{name} must be a dense torch.Tensor")
     if str(value.dtype).replace("uint", "int") != str(dtype):  # MLIR's integers have no sign

@@ -7,13 +7,13 @@ from contextlib import nullcontext
 from functools import partial
 
 from tilewright.codegen.alignment import Alignment, Piece
-from tilewright.codegen.blocks import Block, Mask, union
+from tilewright.codegen.blocks import BlockValue, Mask, union
 from tilewright.codegen.indices import EVERYWHERE
-from tilewright.codegen.memory import Place, Region, Window
+from tilewright.codegen.loops import Lanes, LoopNests, axes_in
+from tilewright.codegen.memory import Place, SliceParameters, Subview
 from tilewright.codegen.names import hint_for
 from tilewright.codegen.signature import Scratch
-from tilewright.codegen.sweeps import Lanes, Sweeps, axes_in
-from tilewright.codegen.tensors import Registers, Tensors, region_of
+from tilewright.codegen.tensors import Registers, Tensors, slice_parameters
 from tilewright.compiler.analysis.footprint import bounds_outside
 from tilewright.compiler.analysis.sizes import Shape, origin_of
 from tilewright.compiler.ir.affine import ONE, ZERO, Expr, product
@@ -25,33 +25,37 @@ Write = tuple[Place, Value]
 
 
 class Storage:
-    def __init__(self, tensors: Tensors, sweeps: Sweeps, program: Expr, in_memory: Collection[Value]) -> None:
-        self.tensors, self.sweeps, self.memory = tensors, sweeps, tensors.memory
+    def __init__(
+        self, tensors: Tensors, loops: LoopNests, program: Expr, in_memory: Collection[Value]
+    ) -> None:
+        self.tensors, self.loops, self.memory = tensors, loops, tensors.memory
         self.sizes, self.blocks = tensors.sizes, tensors.blocks
         self.dispatch, self.signature = tensors.environment.dispatch, tensors.environment.signature
-        self.alignment = Alignment(sweeps, self.memory)
+        self.alignment = Alignment(loops, self.memory)
         self.program, self.in_memory = program, in_memory
 
-    def hold(self, tensor: Value, block: Block, lanes: Sequence[Lanes], key: Value | None = None) -> None:
+    def hold(
+        self, tensor: Value, block: BlockValue, lanes: Sequence[Lanes], key: Value | None = None
+    ) -> None:
         """Keep `tensor` in registers. Should that not do, `key` is what gets moved to memory."""
-        self.sweeps.held.update(dimension.extent for dimension in lanes)
+        self.loops.held.update(dimension.extent for dimension in lanes)
         self.tensors.held[tensor] = Registers(key or tensor, block, tuple(d.axis for d in lanes))
 
-    def gather(self, tensor: Value, lanes: Sequence[Lanes]) -> Block:
-        """All of `tensor`, with every axis."""
+    def gather(self, tensor: Value, lanes: Sequence[Lanes]) -> BlockValue:
+        """A block that holds all of `tensor`, and has every axis."""
         block = self.tensors.read(tensor, [dimension.index for dimension in lanes], EVERYWHERE)
         return self.blocks.broadcast(self.blocks.widen(block), union(axes_in(lanes)))
 
-    def destination(self, write: Slice) -> Window:
+    def destination(self, write: Slice) -> Subview:
         result = self.dispatch.results[self.dispatch.carried.index(write.whole)]
-        return Window(self.signature.buffer(result, is_written=True), region_of(write, self.sizes))
+        return Subview(self.signature.buffer(result, is_written=True), slice_parameters(write, self.sizes))
 
-    def final_place(self, tensor: Value) -> Window | None:
+    def final_place(self, tensor: Value) -> Subview | None:
         """The part of a result that `tensor` goes to, if that is its only use and it can be built there."""
         write = tensor.users[0] if len(tensor.uses) == 1 else None
         if not isinstance(write, Slice) or write.parent is not self.dispatch.body.terminator:
             return None
-        region = region_of(write, self.sizes)
+        region = slice_parameters(write, self.sizes)
         exprs = [*region.offsets, *region.sizes, *region.strides]
         inner = {
             v for e in exprs for leaf in e.leaves() if self.dispatch.contains(v := origin_of(leaf).value)
@@ -74,26 +78,26 @@ class Storage:
         programs = product(self.sizes.trip_counts(self.dispatch))
         scratch = Scratch(f"{hint_for(tensor, 'tile')}_scratch", (programs, *room), tensor.element.widened)
         rank = len(shape)
-        own = Region(
+        own = SliceParameters(
             (self.program, *[ZERO] * rank), (ONE, *shape), (ONE,) * (rank + 1), tuple(range(1, rank + 1))
         )
-        return Window(self.signature.scratch(scratch), own)
+        return Subview(self.signature.scratch(scratch), own)
 
     def write(self, writes: Sequence[Write]) -> None:
-        """Copy tensors to memory, those of one shape in one sweep, so that they share their loads."""
+        """Copy tensors to memory, those of one shape in one loop nest, so that they share their loads."""
         by_shape: dict[Shape, list[Write]] = {}
         for place, tensor in writes:
             if self.tensors.held.get(tensor) != place and not is_undefined(tensor):
                 by_shape.setdefault(place.shape, []).append((place, tensor))
         for shape, alike in by_shape.items():
             if shape:
-                *outer, row = self.sweeps.cover(shape)
-                self.sweeps.each(outer, partial(self._copy_rows, alike, row, self.sweeps.has_looped))
+                *outer, row = self.loops.cover(shape)
+                self.loops.each(outer, partial(self._copy_rows, alike, row, self.loops.has_looped))
             else:
                 self._copy(alike, [], EVERYWHERE)
 
     def _copy_rows(self, writes: Sequence[Write], row: Lanes, backwards: bool, outer: list[Expr]) -> None:
-        """A second pass over a long row goes `backwards`, to meet what the first left in the cache."""
+        """Copies one block of rows. A second pass goes `backwards`, to meet what is still in the cache."""
 
         def copy(piece: Piece, indices: list[Expr]) -> None:
             (index,), lanes = indices, piece.lanes
@@ -106,7 +110,7 @@ class Storage:
         for piece in self.alignment.pieces(
             row, lambda index: self._copy(writes, [*outer, index], EVERYWHERE)
         ):
-            self.sweeps.each([piece.lanes], partial(copy, piece))
+            self.loops.each([piece.lanes], partial(copy, piece))
 
     def _copy(self, writes: Sequence[Write], indices: list[Expr], mask: Mask) -> None:
         for place, tensor in writes:
@@ -124,8 +128,8 @@ class Storage:
         """A stand-in for a tensor that is computed now, before what it reads is overwritten."""
         copy = Value(tensor.type, tensor.owner, tensor.position, tensor.name)
         shape = self.sizes.shape(tensor)
-        if self.sweeps.fits(shape) and tensor not in self.in_memory:
-            lanes = self.sweeps.cover(shape)
+        if self.loops.fits(shape) and tensor not in self.in_memory:
+            lanes = self.loops.cover(shape)
             self.hold(copy, self.gather(tensor, lanes), lanes, key=tensor)
         else:
             place = self.scratch(tensor)

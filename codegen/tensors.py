@@ -12,10 +12,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-from tilewright.codegen.blocks import Axis, Block, Mask, union
-from tilewright.codegen.frames import BodyFrame, Frame
+from tilewright.codegen.blocks import BlockAxis, BlockValue, Mask, union
+from tilewright.codegen.frames import BodyFrame, KernelFrame
 from tilewright.codegen.indices import NOWHERE, inside, where
-from tilewright.codegen.memory import Buffer, Memory, Place, Region, row_major
+from tilewright.codegen.memory import Buffer, Memory, Place, SliceParameters, row_major
 from tilewright.codegen.names import hint_for
 from tilewright.compiler.analysis.bounds import is_nonnegative, simplify
 from tilewright.compiler.analysis.footprint import bounds_outside
@@ -31,7 +31,7 @@ _MAX_DEPTH = 80
 
 
 class NeedsMemory(Exception):
-    """Registers cannot be indexed freely: the kernel is emitted again with this tensor in memory."""
+    """A request to emit the kernel again with this tensor in memory, as registers cannot be indexed."""
 
     def __init__(self, tensor: Value) -> None:
         self.tensor = tensor
@@ -40,21 +40,23 @@ class NeedsMemory(Exception):
 @dataclass(frozen=True)
 class Registers:
     tensor: Value
-    block: Block
-    axes: tuple[Axis | None, ...]  # of each dimension; None if it has one element at most
+    block: BlockValue
+    axes: tuple[BlockAxis | None, ...]  # of each dimension; None if it has one element at most
 
 
-def region_of(op: Slice, sizes: Sizes) -> Region:
-    return Region(sizes.each(op.offsets), sizes.each(op.sizes), sizes.each(op.strides), tuple(op.kept_dims))
+def slice_parameters(op: Slice, sizes: Sizes) -> SliceParameters:
+    return SliceParameters(
+        sizes.each(op.offsets), sizes.each(op.sizes), sizes.each(op.strides), tuple(op.kept_dims)
+    )
 
 
 class Tensors:
-    def __init__(self, frame: Frame, memory: Memory) -> None:
+    def __init__(self, frame: KernelFrame, memory: Memory) -> None:
         self.frame, self.memory, self.environment = frame, memory, frame.environment
         self.sizes, self.indices, self.blocks = self.environment.sizes, frame.indices, frame.blocks
         self.held: dict[Value, Registers | Place] = {}
         self._depth, self._evaluations = 0, Counter[Value]()  # of lazy tensors, within one outermost read
-        self._lazy: dict[str, Callable[[Op, Shape, Mask], Block]] = {
+        self._lazy: dict[str, Callable[[Op, Shape, Mask], BlockValue]] = {
             "tensor.empty": lambda op, *_: self.blocks.constant(0, op.result.element),
             "tensor.cast": lambda op, indices, mask: self.read(op.operands[0], indices, mask),
             "tensor.collapse_shape": self._reshape,
@@ -67,7 +69,7 @@ class Tensors:
             "tensor.from_elements": self._from_elements,
         }
 
-    def read(self, tensor: Value, at: Sequence[Expr], mask: Mask) -> Block:
+    def read(self, tensor: Value, at: Sequence[Expr], mask: Mask) -> BlockValue:
         """The elements at the indices `at`. Lanes outside `mask` are not wanted, so need not be loaded."""
         indices = tuple(self.indices.shortened(simplify(index)) for index in at)
         if mask >= NOWHERE:
@@ -76,10 +78,10 @@ class Tensors:
         if (block := self.blocks.code.recall(key)) is None:
             block = self._read(tensor, indices, mask)
             self.blocks.code.remember(key, block)
-        assert isinstance(block, Block)
+        assert isinstance(block, BlockValue)
         return block
 
-    def _read(self, tensor: Value, indices: Shape, mask: Mask) -> Block:
+    def _read(self, tensor: Value, indices: Shape, mask: Mask) -> BlockValue:
         home = self._home(tensor)
         if isinstance(home, Registers):
             return self._from_registers(tensor, home, indices)
@@ -94,7 +96,7 @@ class Tensors:
 
     @contextmanager
     def _within_budget(self, tensor: Value) -> Iterator[None]:
-        """Lazy ops that each read the last at two places would double the code at every step."""
+        """Limits the evaluations of lazy ops. If each read the last twice, the code would keep doubling."""
         if self._depth == 0:
             self._evaluations.clear()
         self._evaluations[tensor] += 1
@@ -117,10 +119,12 @@ class Tensors:
             return self.held.get(tensor)
         return self.environment.signature.buffer(tensor)
 
-    def _from_registers(self, tensor: Value, registers: Registers, indices: Shape) -> Block:
+    def _from_registers(self, tensor: Value, registers: Registers, indices: Shape) -> BlockValue:
         wanted = dict(zip(registers.axes, (index.atom for index in indices), strict=True))
         block = registers.block
-        axes = [new for old in block.axes if isinstance(new := wanted[old], Axis) and new.size == old.size]
+        axes = [
+            new for old in block.axes if isinstance(new := wanted[old], BlockAxis) and new.size == old.size
+        ]
         if len(set(axes)) != len(block.axes):
             raise NeedsMemory(registers.tensor)
         # Triton never finishes compiling a loop that transposes what it carries, if threads outnumber that.
@@ -136,14 +140,14 @@ class Tensors:
             isinstance(op, SerialLoop) and any(result.rank > 1 for result in op.results) for op in loops
         )
 
-    def _elementwise(self, op: Structured, tensor: Value, indices: Shape, mask: Mask) -> Block:
+    def _elementwise(self, op: Structured, tensor: Value, indices: Shape, mask: Mask) -> BlockValue:
         at = op.result_maps[tensor.position].inverse()(*indices)
         (block,) = BodyFrame(self.frame, op, at, mask).evaluate([op.yielded[tensor.position]])
         if (hint := hint_for(tensor, "")) and block.axes:
             self.blocks.code.name(block.text, hint)
         return block
 
-    def _reshape(self, op: Op, indices: Shape, mask: Mask) -> Block:
+    def _reshape(self, op: Op, indices: Shape, mask: Mask) -> BlockValue:
         source = op.operands[0]
         old, new = self.sizes.shape(source), self.sizes.shape(op.result)
         home = self._home(source)
@@ -165,13 +169,13 @@ class Tensors:
                 moved[d] = index
         return self.read(source, moved, mask | inside(indices, new))
 
-    def _extract_slice(self, op: Op, indices: Shape, mask: Mask) -> Block:
+    def _extract_slice(self, op: Op, indices: Shape, mask: Mask) -> BlockValue:
         assert isinstance(op, Slice)
-        return self.read(op.source, *region_of(op, self.sizes).to_whole(indices, mask))
+        return self.read(op.source, *slice_parameters(op, self.sizes).to_whole(indices, mask))
 
-    def _insert_slice(self, op: Op, indices: Shape, mask: Mask) -> Block:
+    def _insert_slice(self, op: Op, indices: Shape, mask: Mask) -> BlockValue:
         assert isinstance(op, Slice)
-        region = region_of(op, self.sizes)
+        region = slice_parameters(op, self.sizes)
         moved, slacks = [], []
         for index, offset, size, stride in zip(
             indices, region.offsets, region.sizes, region.strides, strict=True
@@ -185,7 +189,7 @@ class Tensors:
         kept = [moved[d] for d in region.kept_dims]
         return self._overlay(op.source, kept, where(slacks), mask, lambda: self.read(op.whole, indices, mask))
 
-    def _pad(self, op: Op, indices: Shape, mask: Mask) -> Block:
+    def _pad(self, op: Op, indices: Shape, mask: Mask) -> BlockValue:
         source, padding = op.operands[0], op.body.terminator.operands[0]
         moved = [index - low for index, low in zip(indices, self.sizes.each(op.lists["low"]), strict=True)]
         padded = [d for d, sides in enumerate(zip(*op.static_lists.values(), strict=True)) if sides != (0, 0)]
@@ -193,7 +197,7 @@ class Tensors:
         within = inside([moved[d] for d in padded], [shape[d] for d in padded])
         return self._overlay(source, moved, within, mask, lambda: self.frame.block(padding))
 
-    def _concat(self, op: Op, indices: Shape, mask: Mask) -> Block:
+    def _concat(self, op: Op, indices: Shape, mask: Mask) -> BlockValue:
         dim = op.attrs["dim"]
         position, result = indices[dim], None
         for part in op.operands:
@@ -211,7 +215,7 @@ class Tensors:
         assert result is not None
         return result
 
-    def _from_elements(self, op: Op, indices: Shape, mask: Mask) -> Block:
+    def _from_elements(self, op: Op, indices: Shape, mask: Mask) -> BlockValue:
         position = linearize(indices, self.sizes.shape(op.result))
         result = (
             self.frame.block(op.operands[0]) if op.operands else self.blocks.constant(0, op.result.element)
@@ -227,8 +231,8 @@ class Tensors:
         indices: Sequence[Expr],
         within: Mask,
         mask: Mask,
-        background: Callable[[], Block],
-    ) -> Block:
+        background: Callable[[], BlockValue],
+    ) -> BlockValue:
         """`tensor` in the lanes `within`, and the background in the others."""
         if within >= NOWHERE:
             return background()

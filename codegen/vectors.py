@@ -4,24 +4,24 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from tilewright.codegen.blocks import Axis, Block, Blocks, Mask, shape_of
+from tilewright.codegen.blocks import BlockAxis, Blocks, BlockValue, Mask, shape_of
 from tilewright.compiler.analysis.bounds import simplify
 from tilewright.compiler.ir.affine import ZERO, Expr
 
 
-def lanes_along(column: Expr, vector: int) -> Axis | None:
+def lanes_along(column: Expr, vector: int) -> BlockAxis | None:
     """The last axis that `column` varies along, if it could fill a vector."""
-    axes = [leaf for leaf in column.leaves() if isinstance(leaf, Axis)]
+    axes = [leaf for leaf in column.leaves() if isinstance(leaf, BlockAxis)]
     last = max(axes, key=lambda axis: axis.serial, default=None)
     return last if last and last.size >= vector else None
 
 
-def to_whole_vectors(mask: Mask, column: Expr, lanes: Axis, vector: int) -> Mask:
-    """Where a slice ends within a vector, the mask goes on to that vector's end."""
+def to_whole_vectors(mask: Mask, column: Expr, lanes: BlockAxis, vector: int) -> Mask:
+    """`mask`, extended to the end of any vector that a slice ends within."""
 
     def extended(slack: Expr) -> Expr:
         length = slack + column + 1
-        if length % vector == ZERO or any(isinstance(leaf, Axis) for leaf in length.leaves()):
+        if length % vector == ZERO or any(isinstance(leaf, BlockAxis) for leaf in length.leaves()):
             return slack
         return simplify(length.ceildiv(vector) * vector - 1 - column)
 
@@ -36,22 +36,22 @@ class Alternate(NamedTuple):
     is_repeated: bool  # two adjacent lanes take the same element
 
     @staticmethod
-    def of(column: Expr, lanes: Axis, vector: int) -> Alternate | None:
+    def of(column: Expr, lanes: BlockAxis, vector: int) -> Alternate | None:
         for is_repeated, pair in ((False, lanes.expr), (True, lanes.expr // 2)):
             start = column - 2 * pair - column.offset % 2
             if _starts_a_vector(start, lanes, vector):
                 return Alternate(start, column.offset % 2, is_repeated)
         return None
 
-    def picked(self, blocks: Blocks, run: Block, lanes: Axis) -> Block:
-        """From the whole run, which is the last axis of its block."""
+    def picked(self, blocks: Blocks, run: BlockValue, lanes: BlockAxis) -> BlockValue:
+        """These elements, picked from the whole run, which is the last axis of its block."""
         *outer, along = run.axes
-        shape = shape_of([*outer, Axis(along.size // 2), Axis(2)])
+        shape = shape_of([*outer, BlockAxis(along.size // 2), BlockAxis(2)])
         pairs = blocks.code.define(f"tl.split(tl.reshape({run.text}, {shape}))", "pairs")
         text = f"{pairs}[{self.parity}]"
         text = f"tl.interleave({text}, {text})" if self.is_repeated else text
         return blocks.define(text, (*outer, lanes), run.type, ("even", "odd")[self.parity])
 
 
-def _starts_a_vector(start: Expr, lanes: Axis, vector: int) -> bool:
+def _starts_a_vector(start: Expr, lanes: BlockAxis, vector: int) -> bool:
     return lanes not in start.leaves() and start % vector == ZERO

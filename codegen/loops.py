@@ -7,14 +7,14 @@ from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
-from tilewright.codegen.blocks import Axis, Block
+from tilewright.codegen.blocks import BlockAxis, BlockValue
 from tilewright.codegen.indices import Indices, fits_32_bits
 from tilewright.compiler.analysis.footprint import UNBOUNDED, estimate, padded
 from tilewright.compiler.ir.affine import ONE, ZERO, Call, Expr, Var
 from tilewright.compiler.ir.types import I32, I64
 from tilewright.compiler.schedule.schedule import Schedule
 
-State = list[Block]
+State = list[BlockValue]
 Step = Callable[[list[Expr], State], State]
 
 
@@ -23,7 +23,7 @@ class Lanes:
     """How one loop of an iteration space is covered."""
 
     extent: Expr
-    axis: Axis | None  # None takes one iteration at a time
+    axis: BlockAxis | None  # None takes one iteration at a time
 
     @property
     def size(self) -> int:
@@ -39,17 +39,17 @@ class Lanes:
         return self.axis.expr if self.axis else ZERO
 
 
-def axes_in(lanes: Sequence[Lanes]) -> list[Axis]:
+def axes_in(lanes: Sequence[Lanes]) -> list[BlockAxis]:
     return [dimension.axis for dimension in lanes if dimension.axis]
 
 
-class Sweeps:
+class LoopNests:
     def __init__(self, indices: Indices, schedule: Schedule) -> None:
         self.indices, self.blocks, self.code = indices, indices.blocks, indices.blocks.code
         self.schedule = schedule
         self.held: set[Expr] = set()  # the sizes of tiles in registers, which are best not cut
         self.has_looped = False
-        self._axes: dict[tuple[Expr, int, int], Axis] = {}
+        self._axes: dict[tuple[Expr, int, int], BlockAxis] = {}
 
     def fits(self, extents: Sequence[Expr]) -> bool:
         return math.prod(map(padded, extents)) <= self.schedule.resident
@@ -75,7 +75,7 @@ class Sweeps:
         return sizes
 
     def lanes(self, extents: Sequence[Expr], sizes: Sequence[int]) -> list[Lanes]:
-        """Equal extents get equal axes in every sweep, so that their loads and arithmetic are shared."""
+        """The lanes of each loop. Equal extents always get equal axes, so that they share their loads."""
         seen: Counter[tuple[Expr, int]] = Counter()
         found = []
         for extent, size in zip(extents, sizes, strict=True):
@@ -85,7 +85,7 @@ class Sweeps:
             seen[full, size] += 1
             key = (full, size, seen[full, size])
             if size > 1 and key not in self._axes:
-                self._axes[key] = Axis(size)
+                self._axes[key] = BlockAxis(size)
             found.append(Lanes(extent, self._axes.get(key)))
         return found
 
@@ -128,7 +128,7 @@ class Sweeps:
         bounds = [self.indices.operand(lower, type).text, end.text, self.indices.operand(step, type).text]
         self.has_looped = True
         token = self.code.variable(counter.name)
-        self.indices.bind(counter, Block(token, (), type))
+        self.indices.bind(counter, BlockValue(token, (), type))
         shown = bounds[:2] if step == ONE else bounds
         call = (
             f"tl.range({', '.join(shown)}, num_stages={stages})" if stages else f"range({', '.join(shown)})"

@@ -5,10 +5,10 @@ from __future__ import annotations
 from functools import partial
 
 from tilewright.codegen.alignment import Piece
-from tilewright.codegen.blocks import Block
-from tilewright.codegen.reductions import At, Reduction
+from tilewright.codegen.blocks import BlockValue
+from tilewright.codegen.loops import State
+from tilewright.codegen.reductions import At, ReductionEmitter
 from tilewright.codegen.storage import Storage
-from tilewright.codegen.sweeps import State
 from tilewright.compiler.analysis.reductions import backward_slice
 from tilewright.compiler.analysis.selections import Selection
 from tilewright.compiler.ir.affine import Expr, Var
@@ -21,14 +21,14 @@ _POSITIONAL = ("linalg.index", "affine.", "arith.constant", "arith.index_cast")
 _SKIPPING_NAN = {"arith.maximumf": "arith.maxnumf", "arith.minimumf": "arith.minnumf"}
 
 
-class Selecting(Reduction):
-    """Each block has a champion, which meets the best so far."""
+class ArgReduction(ReductionEmitter):
+    """An arg-reduction: each block's extreme element is compared with the best so far."""
 
     def __init__(self, storage: Storage, op: Structured, selection: Selection) -> None:
         super().__init__(storage, op)
         self.selection = selection
 
-    def fold(self, at: At) -> dict[int, Block]:
+    def fold(self, at: At) -> dict[int, BlockValue]:
         kept = self.axes(self.kept)
         state = [self.blocks.broadcast(self.init(i, at), kept) for i in range(len(self.op.results))]
         (loop,), row = self.reduced, self.lanes[self.reduced[0]]
@@ -50,16 +50,16 @@ class Selecting(Reduction):
         term, best = blocks.widen(frame.evaluate([selection.term])[0]), state[selection.best]
         lane, in_range = self.indices.value(row.index, I32), self.indices.condition(mask | counted)
         counts = self._before_nan(term, lane, in_range) if selection.stops_at_nan else in_range
-        champion = self._extreme(_SKIPPING_NAN.get(selection.extremum, selection.extremum), term, counts)
-        ties = blocks.both(counts, blocks.apply("{0} == {1}", I1, term, champion))
+        extreme = self._extreme(_SKIPPING_NAN.get(selection.extremum, selection.extremum), term, counts)
+        ties = blocks.both(counts, blocks.apply("{0} == {1}", I1, term, extreme))
         winner, nobody = self._end(ties, lane, last=selection.last_wins)
         relation = (">" if "max" in selection.extremum else "<") + "=" * selection.last_wins
         wins = blocks.apply(
-            f"({{0}} != {nobody}) & ({{1}} {relation} {{2}})", I1, winner, champion, best, hint="wins"
+            f"({{0}} != {nobody}) & ({{1}} {relation} {{2}})", I1, winner, extreme, best, hint="wins"
         )
         place = position - row.index + self.indices.bind(Var("winner", [-1], [row.size]), winner)
 
-        def of_winner(payload: Value) -> Block:
+        def of_winner(payload: Value) -> BlockValue:
             if self._reads_nothing(payload):
                 return blocks.widen(self.frame(self.step_at(at, [place])[0]).evaluate([payload])[0])
             lanes, is_winner = frame.evaluate([payload])[0], blocks.apply("{0} == {1}", I1, lane, winner)
@@ -67,7 +67,7 @@ class Selecting(Reduction):
             return blocks.reduce("arith.addi", alone, self.axes(self.reduced))
 
         updated = [
-            blocks.select(wins, champion if i == selection.best else of_winner(payload), old)
+            blocks.select(wins, extreme if i == selection.best else of_winner(payload), old)
             for i, (payload, old) in enumerate(zip(selection.payloads, state, strict=True))
         ]
         if selection.stops_at_nan:
@@ -76,24 +76,26 @@ class Selecting(Reduction):
         return updated
 
     def _reads_nothing(self, payload: Value) -> bool:
-        """Such a payload, as a position is, can be computed for the winner alone, even if there is none."""
+        """Whether `payload` depends on the position alone, and so can be computed for one lane, or none."""
         sources = [value for value in backward_slice(self.op, [payload]) if self.op.contains(value)]
         return not has_effects(self.op) and all(
             value.op and value.op.name.startswith(_POSITIONAL) for value in sources
         )
 
-    def _extreme(self, combiner: str, term: Block, lanes: Block | None) -> Block:
+    def _extreme(self, combiner: str, term: BlockValue, lanes: BlockValue | None) -> BlockValue:
         identity = SCALAR_OPS[combiner].identity
         assert identity is not None
         counted = self.blocks.select(lanes, term, self.blocks.constant(identity(term.type), term.type))
         return self.blocks.reduce(combiner, counted, self.axes(self.reduced))
 
-    def _before_nan(self, term: Block, lane: Block, in_range: Block | None) -> Block | None:
+    def _before_nan(
+        self, term: BlockValue, lane: BlockValue, in_range: BlockValue | None
+    ) -> BlockValue | None:
         nans = self.blocks.both(in_range, self.blocks.apply("{0} != {0}", I1, term))
         first_nan, _ = self._end(nans, lane, last=False)
         return self.blocks.both(in_range, self.blocks.apply("{0} < {1}", I1, lane, first_nan))
 
-    def _end(self, lanes: Block | None, lane: Block, last: bool) -> tuple[Block, int]:
+    def _end(self, lanes: BlockValue | None, lane: BlockValue, last: bool) -> tuple[BlockValue, int]:
         """The first or last of `lanes`, and the value that stands for there being none."""
         nobody = -1 if last else self.lanes[self.reduced[0]].size
         candidates = self.blocks.select(lanes, lane, self.blocks.constant(nobody, I32))
