@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from enum import Flag, auto
 from typing import Any
 
 from tilewright.codegen.names import Identifiers
@@ -19,18 +20,33 @@ _TOKEN = re.compile(r"§\d+§")  # strings from the input are escaped to ASCII, 
 _INLINE_WIDTH = 84
 
 
+class Kind(Flag):
+    """What a statement is, where that matters to how its kernel is compiled."""
+
+    PLAIN = 0
+    DOT = auto()
+    ASSERT = auto()
+
+
 @dataclass(eq=False)
 class _Statement:
     text: str
     defines: str | None = None  # the token of a definition, which has no effect
     scope: _Scope | None = None  # of a loop or a branch, whose header is the text
     comment: str = ""
+    kind: Kind = Kind.PLAIN
 
 
 @dataclass
 class _Scope:
     statements: list[_Statement] = field(default_factory=list)
     known: dict[Hashable, Any] = field(default_factory=dict)
+
+    def walk(self) -> Iterator[_Statement]:
+        for statement in self.statements:
+            yield statement
+            if statement.scope:
+                yield from statement.scope.walk()
 
 
 class CodeBuilder:
@@ -46,7 +62,7 @@ class CodeBuilder:
         self._depths[token] = len(self._scopes) - 1 if depth is None else depth
         return token
 
-    def define(self, text: str, hint: str = "t", pinned: bool = False) -> str:
+    def define(self, text: str, hint: str = "t", pinned: bool = False, kind: Kind = Kind.PLAIN) -> str:
         """A variable that holds `text`, as far out as its operands allow. A pinned one is computed here."""
         if text in self._hints:
             return text
@@ -54,7 +70,7 @@ class CodeBuilder:
         scope = self._scopes[-1 if pinned else depth]
         if pinned or text not in scope.known:
             token = scope.known[text] = self.variable(hint, None if pinned else depth)
-            scope.statements.append(_Statement(text, token))
+            scope.statements.append(_Statement(text, token, kind=kind))
         return str(scope.known[text])
 
     def is_in_scope(self, text: str) -> bool:
@@ -80,8 +96,8 @@ class CodeBuilder:
             if statement := next((s for s in statements if s.defines == token), None):
                 statement.comment = comment
 
-    def do(self, text: str, comment: str = "") -> None:
-        self._scopes[-1].statements.append(_Statement(text, comment=comment))
+    def do(self, text: str, comment: str = "", kind: Kind = Kind.PLAIN) -> None:
+        self._scopes[-1].statements.append(_Statement(text, comment=comment, kind=kind))
 
     def assign(self, tokens: Sequence[str], texts: Sequence[str]) -> None:
         changes = [(token, text) for token, text in zip(tokens, texts, strict=True) if token != text]
@@ -126,6 +142,9 @@ class CodeBuilder:
         self._inline(self._scopes[0], uses)
         return set(uses)
 
+    def has(self, kind: Kind) -> bool:
+        return any(kind in statement.kind for statement in self._scopes[0].walk())
+
     def _inline(self, scope: _Scope, uses: Counter[str]) -> None:
         candidates: dict[str, _Statement] = {}
         inlined = set()
@@ -135,7 +154,7 @@ class CodeBuilder:
                     merged = statement.text.replace(token, f"({definition.text})")
                     is_copy = statement.text.endswith(f" = {token}")
                     if is_copy or len(_TOKEN.sub("name", merged)) <= _INLINE_WIDTH:
-                        statement.text = merged
+                        statement.text, statement.kind = merged, statement.kind | definition.kind
                         inlined.add(definition)
             if statement.scope:
                 self._inline(statement.scope, uses)

@@ -7,6 +7,7 @@ import math
 from collections.abc import Sequence
 
 from tilewright.codegen.blocks import BlockAxis, BlockValue, Mask, lanes_in, shape_of, union
+from tilewright.codegen.code import Kind
 from tilewright.codegen.loops import State
 from tilewright.codegen.reductions import At, ReductionEmitter
 from tilewright.codegen.storage import Storage
@@ -89,7 +90,8 @@ class DotReduction(ReductionEmitter):
             options = ", out_dtype=tl.int32" if type is I32 else precision
             (total,) = state
             for left, right in list(itertools.product(lefts, rights))[:3]:  # low by low is below the last bit
-                total = blocks.define(f"tl.dot({left}, {right}, {total.text}{options})", flat, type)
+                dot = blocks.code.define(f"tl.dot({left}, {right}, {total.text}{options})", kind=Kind.DOT)
+                total = BlockValue(dot, flat, type)
             return [total]
 
         init = self.init(0, at)

@@ -31,6 +31,7 @@ from tilewright.compiler.schedule.updates import insertions
 class Statements:
     def __init__(self, storage: Storage, tf32: bool) -> None:
         self.storage, self.tf32 = storage, tf32
+        self.dots: list[Op] = []  # the contractions that became `tl.dot`
         self.tensors, self.loops, self.memory = storage.tensors, storage.loops, storage.memory
         self.frame, self.sizes, self.blocks = self.tensors.frame, storage.sizes, storage.blocks
 
@@ -59,6 +60,7 @@ class Statements:
         if op.reduction_loops and backward_slice(op, asserted).isdisjoint(op.accumulators):
             contraction = contraction_of(op)
             if contraction and (dot := DotReduction(storage, op, contraction, self.tf32)).block_sizes():
+                self.dots.append(op)
                 return dot
             if combiners := combiners_of(op):
                 return CombiningReduction(storage, op, combiners)

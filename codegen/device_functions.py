@@ -206,8 +206,13 @@ NAMES = frozenset([*_SOURCES, USES_PTX])
 """No kernel or variable of a generated module may take one of these."""
 
 
+def names_in(source: str) -> set[str]:
+    """The names that `source` refers to, outside its comments and strings."""
+    return {word for word in _COMMENT_STRING_OR_NAME.findall(source) if word.isidentifier()}
+
+
 def _mentioned(source: str) -> frozenset[str]:
-    return NAMES.intersection(_COMMENT_STRING_OR_NAME.findall(source))
+    return NAMES.intersection(names_in(source))
 
 
 @functools.cache

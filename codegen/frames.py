@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from tilewright.codegen import runs, scalars
 from tilewright.codegen.blocks import BlockValue, Mask, union
+from tilewright.codegen.code import Kind
 from tilewright.codegen.indices import EVERYWHERE, Indices, fits_32_bits, inside
 from tilewright.codegen.names import hint_for, located
 from tilewright.codegen.precision import Precision
@@ -162,7 +163,7 @@ class KernelFrame:
         statement = f"tl.device_assert({condition.text}, {f'{where}: {message}'!a})"
         if not self.code.recall(statement):
             self.code.remember(statement, True)
-            self.code.do(statement)
+            self.code.do(statement, kind=Kind.ASSERT)
 
 
 class BodyFrame(KernelFrame):

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from tilewright.codegen.blocks import Blocks, BlockValue, Mask
-from tilewright.codegen.code import CodeBuilder
+from tilewright.codegen.code import CodeBuilder, Kind
 from tilewright.codegen.control import Statements
 from tilewright.codegen.frames import Environment, KernelFrame
 from tilewright.codegen.indices import Indices, fits_32_bits
@@ -24,7 +24,7 @@ from tilewright.compiler.analysis.sizes import Shape, Sizes
 from tilewright.compiler.diagnostics import Span
 from tilewright.compiler.ir.affine import Expr, Var, minimum, product
 from tilewright.compiler.ir.builder import Origin
-from tilewright.compiler.ir.core import Value
+from tilewright.compiler.ir.core import Op, Value
 from tilewright.compiler.ir.types import I32, I64
 from tilewright.compiler.schedule.schedule import Dispatch
 
@@ -52,6 +52,8 @@ class TritonKernel:
     last_count: Expr  # the most that the 32-bit counter of the forall's iterations reaches
     options: dict[str, int | bool]
     fingerprint: str  # equal for kernels that differ only in names and comments
+    dots: list[Op]  # the contractions that became `tl.dot`
+    has_assert: bool
 
     def source(self, name: str, summary: str) -> str:
         # The variant's assumptions are all that a kernel is specialised on.
@@ -90,7 +92,7 @@ class _Emitter:
     def emit(self) -> TritonKernel:
         trips = self.sizes.trip_counts(self.loop)
         with self._iterations(product(trips)) as (number, programs):
-            self._emit_iteration(self._bind_grid(number, trips))
+            dots = self._emit_iteration(self._bind_grid(number, trips))
 
         parameters = self.signature.parameters(self.code.tidy())
         parameters.sort(key=lambda p: (p.type is not None, p.argument in self.loop.results))
@@ -100,19 +102,23 @@ class _Emitter:
             f"{n}: {dtype_of(p.type)}" if p.type else n for n, p in zip(names, parameters, strict=True)
         ]
         integers = [n for n, p in zip(names, parameters, strict=True) if p.type and not p.type.is_float]
-        options = self._options(lines)
+        options = self._options()
         kinds = [self._kind(parameter.argument, parameter.type) for parameter in parameters]
         fingerprint = f"{kinds} {options} {self.code.outline(tokens)}"
-        arguments, last_count = (
-            [p.argument for p in parameters],
-            product(trips) + self.schedule.persistent_programs,
+        arguments = [parameter.argument for parameter in parameters]
+        last_count = product(trips) + self.schedule.persistent_programs
+        has_assert = self.code.has(Kind.ASSERT)
+        return TritonKernel(
+            declared, integers, lines, arguments, programs, last_count, options, fingerprint, dots, has_assert
         )
-        return TritonKernel(declared, integers, lines, arguments, programs, last_count, options, fingerprint)
 
-    def _emit_iteration(self, program: Expr) -> None:
+    def _emit_iteration(self, program: Expr) -> list[Op]:
+        """Emits the forall's body, and returns the contractions that became dots."""
         storage = Storage(self.tensors, LoopNests(self.indices, self.schedule), program, self.in_memory)
-        Statements(storage, self.surroundings.tf32).emit(self.loop.body)
+        statements = Statements(storage, self.surroundings.tf32)
+        statements.emit(self.loop.body)
         storage.write([(storage.destination(write), write.source) for write in self.loop.writes])
+        return statements.dots
 
     @contextmanager
     def _iterations(self, count: Expr) -> Iterator[tuple[BlockValue, Expr]]:
@@ -136,13 +142,13 @@ class _Emitter:
         buffer = self.signature.buffer(argument)
         return f"{buffer.element}* {buffer.is_aligned}"
 
-    def _options(self, lines: Sequence[str]) -> dict[str, int | bool]:
+    def _options(self) -> dict[str, int | bool]:
         options: dict[str, int | bool] = {"num_warps": self.schedule.num_warps}
-        if any("tl.dot(" in line for line in lines):
+        if self.code.has(Kind.DOT):
             options["num_stages"] = self.schedule.num_stages
         if self.schedule.registers and self.surroundings.is_nvidia:
             options["maxnreg"] = self.schedule.registers
-        if any(line.lstrip().startswith("tl.device_assert(") for line in lines):
+        if self.code.has(Kind.ASSERT):
             options |= {"debug": True, "sanitize_overflow": False}
         # LLVM and ptxas fuse whatever they find side by side. Without that, the source says what fuses.
         if not all(map(self.surroundings.precision.is_free, self.loop.walk())):

@@ -27,6 +27,8 @@ from tilewright.compiler.schedule.schedule import Dispatch
 class KernelSource:
     source: str
     dispatch: Dispatch  # the first of those that it serves
+    dots: list[Span | None]  # where each contraction that became `tl.dot` stands in the source
+    has_assert: bool
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ class Program:
         kernels = "\n\n\n".join(kernel.source for kernel in self.kernels.values())
         helpers = device_functions.definitions(kernels, self.is_nvidia).strip()
         imports = "import torch\nimport triton\nimport triton.language as tl"
-        if "libdevice." in kernels + helpers:
+        if "libdevice" in device_functions.names_in(kernels + helpers):
             imports += "\nfrom triton.language.extra import libdevice"
         return "\n\n\n".join(part for part in (imports, helpers, kernels, self.host) if part) + "\n"
 
@@ -97,7 +99,12 @@ class _Generator:
         if kernel.fingerprint not in self._kernel_names:
             number = f"_{len(self.kernels)}" if len(self.dispatches) > 1 else ""
             name = self._kernel_names[kernel.fingerprint] = self.names.fresh(f"{self.entry}_kernel{number}")
-            self.kernels[name] = KernelSource(kernel.source(name, _summary(dispatch)), dispatch)
+            self.kernels[name] = KernelSource(
+                kernel.source(name, _summary(dispatch)),
+                dispatch,
+                [op.span for op in kernel.dots],
+                kernel.has_assert,
+            )
         return self._kernel_names[kernel.fingerprint], kernel
 
     def _name_for(self, value: Value, constant: Dense) -> str:
