@@ -153,6 +153,15 @@ class Module:
         blocks = {old.body: new.body for old, new in zip(modules_in(self.op), modules_in(twin), strict=True)}
         return Module(twin, [replace(f, block=blocks.get(f.block, f.block)) for f in self.failures])
 
+    def __deepcopy__(self, memo: object) -> Module:
+        return self.clone()
+
+    def __reduce__(self) -> tuple[Callable[..., Module], tuple[str, str]]:
+        """As text, because pickle would recurse along every chain of ops."""
+        from tilewright.compiler.syntax.parser import parse
+
+        return parse, (str(self), self.op.span.source.name if self.op.span else "<string>")
+
     def __str__(self) -> str:
         return print_op(self.op)
 
