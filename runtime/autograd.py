@@ -89,6 +89,7 @@ class Gradient:
 
         The backward pass is linear in the results' gradients, so forward mode is its backward pass by them.
         """
+        self._derivative.require_forward_mode()
         transposed = self.backward(saves=False).gradient(*range(len(args), len(args) + len(zeros)))
         seeded = [i for i in transposed.varying if tangents[self.by[i]] is not None]
         inputs = [*args, *zeros, *(tangents[self.by[i]] for i in seeded)]

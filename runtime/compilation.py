@@ -7,12 +7,12 @@ from functools import cached_property
 
 from tilewright.codegen.program import Program, generate
 from tilewright.compiler.assumptions import Assumptions
-from tilewright.compiler.autodiff.scatters import is_linear_scatter
+from tilewright.compiler.autodiff.annotations import prepare_to_differentiate, without_annotations
+from tilewright.compiler.autodiff.custom import without_customs
 from tilewright.compiler.collector import collector_paused
 from tilewright.compiler.diagnostics import CompileError, Source, located
 from tilewright.compiler.ir.core import Block, Op
 from tilewright.compiler.ir.ops import Function
-from tilewright.compiler.passes.normalize import normalize
 from tilewright.compiler.pipeline import Lowered, lower
 from tilewright.compiler.schedule.placement import host_blocks
 from tilewright.compiler.schedule.target import Target, target_named
@@ -49,19 +49,19 @@ class Compilation:
         module = read_module(source, lenient=True)
         script = None if transform is None else read_source(transform)
         self._sources = [source, *([script] if script else [])]
-        self.original = module.entry(entry)
-        self.module = module.clone()
+        self._annotated = module, module.entry(entry)
+        plain, self.original = without_annotations(*self._annotated)
+        self.module = plain.clone()
         apply_transforms(self.module, read_module(script) if script else None)
         self.function = self.module.entry(entry)
-        self._source_module = module
 
     @classmethod
     def of(cls, function: Function) -> Compilation:
         """Of a detached function that calls no other. Its errors point into the text it came from."""
-        self, block = cls.__new__(cls), Block()
-        block.insert(function)
-        self.module = self._source_module = Module(Op("builtin.module", regions=[block]))
-        self.original = self.function = function
+        self = cls.__new__(cls)
+        self.original = self.function = without_customs(function)
+        self.module = _module_of(self.function)
+        self._annotated = self.module if function is self.function else _module_of(function), function
         self._sources = [Source("", print_op(function))]
         return self
 
@@ -72,10 +72,10 @@ class Compilation:
     @cached_property
     def normal_form(self) -> Function:
         """Of the function as written, for any arguments. It is shared: change only a copy."""
-        module = self._source_module
-        function = module.clone().functions[module.functions.index(self.original)]
+        module, entry = self._annotated
+        function = module.clone().functions[module.functions.index(entry)]
         Assumptions.none(function).annotate(function)
-        normalize(function, keep=is_linear_scatter)  # whose gradient is a gather, where loops would hide that
+        prepare_to_differentiate(function, self.fingerprint)
         return function
 
     @cached_property
@@ -103,6 +103,12 @@ class Compilation:
 
     def program(self, assumptions: Assumptions, target: Target, suffix: str = "") -> Program:
         return program_of(self.lower(assumptions, target), suffix)
+
+
+def _module_of(function: Function) -> Module:
+    block = Block()
+    block.insert(function)
+    return Module(Op("builtin.module", regions=[block]))
 
 
 @collector_paused

@@ -25,6 +25,7 @@ from tilewright.compiler.ir.ops import constant_of
 from tilewright.compiler.ir.scalar_ops import SCALAR_OPS
 
 ACCURACY = "tilewright.accuracy"
+CONTINUOUS = "tilewright.continuous"  # tags a comparison whose two outcomes agree where it flips
 
 _STEPS = frozenset(
     [
@@ -135,6 +136,8 @@ def _operands(ops: Sequence[Op]) -> Iterator[Value]:
 
 def _may_flip(op: Op) -> bool:
     if op.name != "arith.cmpf" or op.attrs["predicate"] in ("ord", "uno", "true", "false"):
+        return False
+    if CONTINUOUS in op.tags:
         return False
     if op.operands[0] is op.operands[1] or any(math.isinf(constant_of(v) or 0) for v in op.operands):
         return False

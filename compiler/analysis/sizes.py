@@ -19,6 +19,7 @@ from tilewright.compiler.ir.affine import (
 from tilewright.compiler.ir.builder import Origin
 from tilewright.compiler.ir.core import Block, Index, Op, Value
 from tilewright.compiler.ir.ops import (
+    CUSTOM_GRADIENT,
     Forall,
     Function,
     Loop,
@@ -244,6 +245,7 @@ class Sizes:
 
 
 _SHAPE_OPERANDS = {
+    CUSTOM_GRADIENT: 0,
     "tensor.cast": 0,
     "tensor.bitcast": 0,
     "tensor.insert": 1,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Iterator
 
 from tilewright.compiler.ir.core import Op, Value
-from tilewright.compiler.ir.ops import Forall, Loop, SerialLoop, Slice, Structured
+from tilewright.compiler.ir.ops import CUSTOM_GRADIENT, Forall, Loop, SerialLoop, Slice, Structured
 
 
 def active_values(sources: Iterable[Value], constant: Collection[Value] = ()) -> set[Value]:
@@ -19,9 +19,14 @@ def active_values(sources: Iterable[Value], constant: Collection[Value] = ()) ->
         value = pending.pop()
         if value not in active and value not in constant:
             active.add(value)
-            for op, position in value.uses:
-                pending += _reached(op, position)
+            pending += reached_from(value)
     return active
+
+
+def reached_from(value: Value) -> Iterator[Value]:
+    """The values that depend on `value` directly."""
+    for op, position in value.uses:
+        yield from _reached(op, position)
 
 
 def _reached(op: Op, position: int) -> Iterator[Value]:
@@ -44,6 +49,8 @@ def _reached(op: Op, position: int) -> Iterator[Value]:
             yield parent.accumulators[position]
         elif isinstance(parent, SerialLoop):
             yield parent.carried[position]
+    elif op.name == CUSTOM_GRADIENT:
+        yield from op.results if position in op.attrs["gradient"].by else ()
     elif op.name != "tensor.dim":
         keeps_bits = op.name == "arith.bitcast" or not operand.element.is_float
         yield from (result for result in op.results if keeps_bits or result.element.is_float)

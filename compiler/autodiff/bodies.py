@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 
 from tilewright.compiler.analysis.reductions import Combiner, backward_slice
-from tilewright.compiler.autodiff.formulas import Number, no_derivative, operand_gradients, where
+from tilewright.compiler.autodiff.formulas import Number, no_derivative, where
+from tilewright.compiler.autodiff.scalars import operand_gradients
 from tilewright.compiler.autodiff.sweep import Sweep
 from tilewright.compiler.ir.affine import AffineMap, Expr, dim
 from tilewright.compiler.ir.builder import Builder
 from tilewright.compiler.ir.core import Block, Op, Value
-from tilewright.compiler.ir.ops import PARALLEL, REDUCTION, Structured
+from tilewright.compiler.ir.ops import CUSTOM_GRADIENT, PARALLEL, REDUCTION, Structured
 from tilewright.compiler.ir.scalar_ops import SCALAR_OPS
 from tilewright.compiler.online.narrowing import SPLIT
 from tilewright.compiler.passes.bodies import may_trap
@@ -156,7 +157,7 @@ class Point:
                         if gradient:
                             self._add(found, value, where(taken, gradient, 0))
                     self._reverse(region, found)
-            elif op.name in SCALAR_OPS:
+            elif op.name in SCALAR_OPS or op.name == CUSTOM_GRADIENT:
                 given = [gradient.value if gradient else None for gradient in gradients]
                 for operand, share in operand_gradients(
                     self.builder, op, given, self.sweep.wants, self._found

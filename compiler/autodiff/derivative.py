@@ -9,8 +9,11 @@ from tilewright.compiler.analysis.accuracy import accuracies, is_approximate, pi
 from tilewright.compiler.analysis.sizes import Sizes
 from tilewright.compiler.autodiff import foralls, loops, regions, scatters, tensors
 from tilewright.compiler.autodiff.activity import active_values
+from tilewright.compiler.autodiff.annotations import BY, prepare_to_differentiate, serves_annotations
+from tilewright.compiler.autodiff.custom import custom_of, customs_in, without_customs
 from tilewright.compiler.autodiff.formulas import NoDerivative
 from tilewright.compiler.autodiff.generics import reverse_generic
+from tilewright.compiler.autodiff.guards import tag_guarded_ops, untag_guarded_ops
 from tilewright.compiler.autodiff.masked_rows import guard_masked_rows
 from tilewright.compiler.autodiff.precision import settle_precision
 from tilewright.compiler.autodiff.saving import costly_values
@@ -20,7 +23,6 @@ from tilewright.compiler.ir.builder import Builder
 from tilewright.compiler.ir.core import Op, Value
 from tilewright.compiler.ir.ops import Function
 from tilewright.compiler.passes.canonicalize import canonicalize
-from tilewright.compiler.passes.normalize import normalize
 from tilewright.compiler.schedule.rounding import round_before_steps
 from tilewright.compiler.syntax.module import callees_of
 
@@ -53,6 +55,13 @@ class Derivative:
             i for i, v in enumerate(self._function.returned) if v in active and v.element.is_float
         ]
         """The results that have a gradient."""
+        self._customs = [op for op in customs_in(self._function) if not active.isdisjoint(op.operands)]
+
+    def require_forward_mode(self) -> None:
+        """Raises if forward mode would not be the transpose of the backward pass."""
+        for op in self._customs:
+            if reason := custom_of(op).reverse_only:
+                raise NoDerivative(f"forward mode cannot pass {reason}", op.span, "use reverse mode")
 
     @cached_property
     def _saved(self) -> list[Value]:
@@ -101,6 +110,7 @@ class Derivative:
         for result, seed in zip(results, seeds, strict=True):
             sweep.send(result, sweep.convert(seed, seed.element.widened))
         sweep.run(ops)
+        untag_guarded_ops(function)
         gradients = [sweep.convert(sweep.take(arg), arg.element) for arg in by]
         function.body.terminator.set_operands(gradients)
         function.attrs["result_types"] = tuple(gradient.type for gradient in gradients)
@@ -139,6 +149,7 @@ def _start(function: Function, by: Collection[Value]) -> tuple[Sweep, list[Op]]:
             related.setdefault(op, []).append(found)
     guard_masked_rows(function.body, constant)
     builder, active = Builder.before(function.body.terminator), active_values(by, constant)
+    tag_guarded_ops(function, active)
     return Sweep(builder, sizes, active, _RULES, related), list(function.body)[:-1]
 
 
@@ -146,9 +157,16 @@ def differentiate(function: Function) -> None:
     """Replace a function by its backward pass: from its arguments and its results' gradients, to theirs."""
     if function.parent and function.symbol in callees_of(function.parent):  # its callers will inline it
         return
-    normalize(function, keep=scatters.is_linear_scatter)
+    if serves_annotations(function):
+        return
+    source = function
+    if (module := function.parent) and any(BY in member.tags for member in module.body):
+        source = next(
+            op for op in module.clone().body if isinstance(op, Function) and op.symbol == source.symbol
+        )
+    prepare_to_differentiate(source)
     by = [arg.position for arg in function.args if is_differentiable(arg)]
     seeded = [position for position, result in enumerate(function.returned) if is_differentiable(result)]
-    backward = Derivative(function, by).backward(seeded, saves=False)
+    backward = without_customs(Derivative(source, by).backward(seeded, saves=False))
     function.attrs, function.regions = backward.attrs | {"sym_name": function.symbol}, backward.regions
     function.body.parent = function

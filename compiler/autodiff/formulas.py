@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tilewright.compiler.diagnostics import CompileError
@@ -108,32 +108,28 @@ _NAMES: dict[str, Any] = {
 }
 
 
+Formula = Callable[[Sequence[Number], Sequence[Number], Sequence[Number]], Number]
+"""From an op's operands, its results and their gradients, to the share of one operand."""
+
+
 @functools.cache
-def _compiled(template: str) -> Callable[..., Number]:
-    formula: Callable[..., Number] = eval(
-        f"lambda x, y, g, real: {template.format('x[0]', 'x[1]', 'x[2]')}", _NAMES
-    )
+def _compiled(template: str) -> Formula:
+    function = eval(f"lambda x, y, g, real: {template.format('x[0]', 'x[1]', 'x[2]')}", _NAMES)
+
+    def formula(x: Sequence[Number], y: Sequence[Number], g: Sequence[Number]) -> Number:
+        def real(integer: Number) -> Number:
+            builder = integer.builder
+            return Number(builder, builder.scalar("arith.sitofp", integer.value, type=y[0].type))
+
+        share: Number = function(x, *((y, g) if len(y) > 1 else (y[0], g[0])), real)
+        return share
+
     return formula
 
 
-def operand_gradients(
-    builder: Builder,
-    op: Op,
-    gradients: Sequence[Value | None],
-    is_wanted: Callable[[Value], bool],
-    primal: Callable[[Value], Value] = lambda value: value,
-) -> Iterator[tuple[Value, Number]]:
-    """The shares of a scalar op's operands in its results' `gradients`. `primal` finds values here."""
+def formula_of(op: Op) -> list[Formula | None]:
+    """For each operand of a scalar op. None for one in which it is piecewise constant."""
     column = SCALAR_OPS[op.name].gradient if op.name in SCALAR_OPS else None
     if column is None:
         raise no_derivative(op)
-    x, y = ([Number(builder, primal(value)) for value in values] for values in (op.operands, op.results))
-    g = [Number(builder, given) if given else y[0].like(0) for given in gradients]
-
-    def real(integer: Number) -> Number:
-        return Number(builder, builder.scalar("arith.sitofp", integer.value, type=y[0].type))
-
-    for operand, template in zip(op.operands, templates(column), strict=True):
-        if template != FLAT and is_wanted(operand):
-            share = _compiled(template)(x, *((y, g) if len(y) > 1 else (y[0], g[0])), real)
-            yield operand, share.to(operand.element)
+    return [None if template == FLAT else _compiled(template) for template in templates(column)]

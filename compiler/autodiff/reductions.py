@@ -141,10 +141,12 @@ class _Reduction:
             to_init = self._each_row(lambda g, n, p: where(n == 0, g * p, 0), self.gradient, zeros, nonzero)
             self.sweep.send(self.init, to_init)
         at_zero = self._each_row(lambda n, p, init: where(n == 1, p * init, 0), zeros, nonzero, self.init)
+        # With a zero among the terms, the result is NaN if the others overflow.
+        result = self._each_row(lambda n, whole: where(n == 0, whole, 0), zeros, self.result)
 
         def seed(point: Point) -> Number:
             term = self._term(point)
-            gradient, whole, rest = (point.at(t, self.map) for t in (self.gradient, self.result, at_zero))
+            gradient, whole, rest = (point.at(t, self.map) for t in (self.gradient, result, at_zero))
             return gradient * where(term == 0, rest, whole / where(term == 0, 1, term))
 
         return self.term, seed

@@ -6,12 +6,13 @@ from collections.abc import Iterable, Sequence
 from itertools import product
 
 from tilewright.compiler.analysis.bounds import is_nonnegative
-from tilewright.compiler.autodiff.formulas import operand_gradients
+from tilewright.compiler.autodiff.custom import reverse_custom
+from tilewright.compiler.autodiff.scalars import operand_gradients
 from tilewright.compiler.autodiff.sweep import Gradients, Rule, Sweep, slice_op
 from tilewright.compiler.ir.affine import AffineMap, Expr, maximum, minimum
 from tilewright.compiler.ir.builder import Builder, static_shape
 from tilewright.compiler.ir.core import Index, Op, Value
-from tilewright.compiler.ir.ops import PARALLEL, REDUCTION, Slice
+from tilewright.compiler.ir.ops import CUSTOM_GRADIENT, PARALLEL, REDUCTION, Slice
 from tilewright.compiler.ir.scalar_ops import SCALAR_OPS
 from tilewright.compiler.ir.types import INDEX, TensorType
 
@@ -67,6 +68,10 @@ def window_of(sweep: Sweep, gradient: Value, op: Slice) -> Value:
 def _scalar(sweep: Sweep, op: Op, gradients: Gradients) -> None:
     for operand, share in operand_gradients(sweep.builder, op, gradients, sweep.wants):
         sweep.send(operand, share.value)
+
+
+def _custom(sweep: Sweep, op: Op, gradients: Gradients) -> None:
+    (reverse_custom if op.result.is_tensor else _scalar)(sweep, op, gradients)
 
 
 def _fill(sweep: Sweep, op: Op, gradients: Gradients) -> None:
@@ -143,6 +148,7 @@ def _concat(sweep: Sweep, op: Op, gradients: Gradients) -> None:
 
 
 RULES: dict[str, Rule] = {
+    CUSTOM_GRADIENT: _custom,
     **dict.fromkeys(SCALAR_OPS, _scalar),
     "linalg.fill": _fill,
     "tensor.extract": _extract,

@@ -50,6 +50,7 @@ from tilewright.compiler.ir.types import Type
 
 PARALLEL, REDUCTION = "parallel", "reduction"
 UNSIGNED = "tilewright.unsigned"  # in the `res_attrs` of a result whose type was written as `ui8` or the like
+CUSTOM_GRADIENT = "tilewright.custom_gradient"  # only within `autodiff/`: see its `custom.py`
 TERMINATORS = frozenset(
     {"func.return", "linalg.yield", "scf.yield", "scf.forall.in_parallel", "tensor.yield", "tm_tensor.yield"}
 )

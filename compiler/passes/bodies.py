@@ -8,14 +8,20 @@ from tilewright.compiler.analysis.reductions import backward_slice
 from tilewright.compiler.ir.affine import Call, Expr
 from tilewright.compiler.ir.builder import Builder
 from tilewright.compiler.ir.core import Block, Op, Value
-from tilewright.compiler.ir.ops import TERMINATORS, Structured, constant_of
+from tilewright.compiler.ir.ops import CUSTOM_GRADIENT, TERMINATORS, Structured, constant_of
 from tilewright.compiler.ir.scalar_ops import SCALAR_OPS
 
 AFFINE_MAPS = ("affine.apply", "affine.min", "affine.max")
 _DIVISIONS = frozenset(
     f"arith.{kind}" for kind in ("divsi", "divui", "remsi", "remui", "floordivsi", "ceildivsi", "ceildivui")
 )
-_HARMLESS = TERMINATORS | {"arith.constant", "linalg.index", "scf.if", "tensor.from_elements"}
+_HARMLESS = TERMINATORS | {
+    "arith.constant",
+    "linalg.index",
+    "scf.if",
+    "tensor.from_elements",
+    CUSTOM_GRADIENT,
+}
 
 
 def may_trap(op: Op) -> bool:
