@@ -73,4 +73,4 @@ def export(function: Callable[..., Any], *args: Any, dynamic: Dynamic = False) -
     """
     from tilewright.runtime.backend.export import export
 
-    return export(function, args, dynamic)
+    return export(function, args, dynamic, gradients=True)

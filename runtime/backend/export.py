@@ -2,107 +2,113 @@
 
 from __future__ import annotations
 
-import ctypes
 import inspect
-import operator
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
-from torch.fx import Graph, GraphModule, Node
-from torch.fx.experimental.proxy_tensor import make_fx
+from torch._dynamo.convert_frame import compile_lock
+from torch.fx import GraphModule, Node
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils._pytree import tree_leaves
 
 from tilewright.compiler.diagnostics import CompileError
-from tilewright.compiler.ir.attributes import Dense
-from tilewright.compiler.ir.types import F64, I1
 from tilewright.compiler.syntax.module import Module
 from tilewright.compiler.syntax.parser import parse
-from tilewright.runtime.backend import decompositions
-from tilewright.runtime.backend.dynamic_sizes import Dynamic, Examples, computed
-from tilewright.runtime.backend.lowering.elements import Element
-from tilewright.runtime.backend.lowering.emitter import Emitter, Tensor
-from tilewright.runtime.backend.lowering.function import Translation, stored_spec
+from tilewright.runtime.backend.dynamic_sizes import Dynamic, Examples
+from tilewright.runtime.backend.exporting.recorder import Recorder, Unfollowed
+from tilewright.runtime.backend.exporting.rules import Rule
+from tilewright.runtime.backend.exporting.state import state_restored
+from tilewright.runtime.backend.exporting.tracing import first_line, functional, trace
+from tilewright.runtime.backend.exporting.translation import Annotations, WholeGraph
 from tilewright.runtime.backend.lowering.unsigned import is_unsigned
-from tilewright.runtime.backend.nodes import example, is_size, is_tensor, op_name
-from tilewright.runtime.backend.placement import Placement, lowerable
-
-_ASSERT = torch.ops.aten._assert_async.msg
+from tilewright.runtime.backend.nodes import is_tensor
 
 
-def export(function: Callable[..., Any], args: Sequence[Any], dynamic: Dynamic = False) -> Module:
+def export(
+    function: Callable[..., Any], args: Sequence[Any], dynamic: Dynamic = False, gradients: bool = False
+) -> Module:
+    """With `gradients`, the module says where PyTorch's gradient is not that of the arithmetic."""
     name = re.sub(r"\W", "", getattr(function, "__name__", type(function).__name__), flags=re.ASCII)
     if any(isinstance(leaf, torch.Tensor) and leaf is not arg for arg in args for leaf in tree_leaves(arg)):
         raise CompileError(f"cannot export {name}: pass each tensor as an argument of its own")
-    examples = Examples(args, dynamic)
-    traced = _trace(function, args, examples, name)
-    graph, placement = traced.graph, lowerable(traced.graph)
-    _require_lowered(graph, placement, name)
-    inputs = graph.find_nodes(op="placeholder")
-    translation = Translation(inputs, placement.symbols, placement.device)
-    for value, parameter in zip(
-        translation.emitter.builder.block.args, _tensor_parameters(function, args), strict=False
-    ):
-        value.name = parameter
-    examples.require_guards(translation.emitter, name)
-    for node in graph.nodes:
-        if node.op == "get_attr":
-            constant = operator.attrgetter(node.target)(traced)
-            translation.bind(node, _constant(translation.emitter, constant))
-        elif node in placement.ours:
-            translation.add(node)
-        elif node.target is _ASSERT:
-            _assert(translation.emitter, translation.tensors[node.args[0]], node.args[1])
-        elif isinstance(example(node), torch.SymFloat):
-            number = computed(translation.emitter, example(node).node.expr)
-            translation.tensors[node] = Tensor((), F64, number.value)
-    results = tree_leaves(graph.output_node().args)
-    if not results or not all(isinstance(result, Node) and is_tensor(result) for result in results):
-        raise CompileError(f"cannot export {name}: it must return tensors, and nothing else")
-    if any(map(is_unsigned, results)):
-        help = "MLIR's integers have no sign: convert the result to a wider type"
-        raise CompileError(f"cannot export {name}: it returns torch.uint8", help=help)
-    if sizes := translation.emitter.size_arguments:
-        raise CompileError(f"cannot export {name}: the size {sizes[0]} is not integer arithmetic")
-    module = translation.finish(name, [translation.tensors[result] for result in results])
-    return parse(str(module), f"<{name}>")  # for the positions that errors point at
+    attempt = partial(_Export, function, args, dynamic, name)
+    with compile_lock, torch.inference_mode(False):  # torch's tracer keeps its state in globals
+        if not gradients or not any(map(_is_float, args)):
+            return attempt().module()
+        try:
+            return attempt().module(requires_grad=True)
+        except Exception as error:
+            refusal = (
+                f"{name} was exported without its gradient, because {first_line(error.__cause__ or error)}"
+            )
+            try:
+                return attempt().module(isinstance(error, Unfollowed), refusal)
+            except CompileError:
+                if isinstance(error, CompileError) and not error.__cause__:  # it got further with autograd
+                    raise error from None
+                raise
 
 
-def _require_lowered(graph: Graph, placement: Placement, name: str) -> None:
-    for node in graph.nodes:
-        is_lowered = node in placement.ours or node.target is _ASSERT or _follows_from_sizes(node, placement)
-        if node.op == "call_function" and not is_lowered:
-            reason = placement.reasons.get(node, "it has no lowering")
-            help = "torch.compile can leave it to torch"
-            raise CompileError(f"cannot export {name}, which calls {op_name(node)}: {reason}", help=help)
+class _Export:
+    def __init__(
+        self, function: Callable[..., Any], args: Sequence[Any], dynamic: Dynamic, name: str
+    ) -> None:
+        self.function, self.args, self.name = function, args, name
+        self.examples, self.recorder = Examples(args, dynamic), Recorder(name)
+
+    def module(self, requires_grad: bool = False, refusal: str | None = None) -> Module:
+        """With a `refusal`, that is the error which any gradient gives."""
+        name, traced = self.name, self._trace(requires_grad, refusal)
+        graph = WholeGraph(traced, f"cannot export {name}, which")
+        parameters = _tensor_parameters(self.function, self.args)
+        for value, parameter in zip(graph.emitter.builder.block.args, parameters, strict=False):
+            value.name = parameter
+        self.examples.require_guards(graph.emitter, name)
+        graph.translate(annotations := Annotations(self.recorder.rules, name))
+        results = tree_leaves(traced.graph.output_node().args)
+        if not results or not all(isinstance(result, Node) and is_tensor(result) for result in results):
+            raise CompileError(f"cannot export {name}: it must return tensors, and nothing else")
+        if any(map(is_unsigned, results)):
+            help = "MLIR's integers have no sign: convert the result to a wider type"
+            raise CompileError(f"cannot export {name}: it returns torch.uint8", help=help)
+        if sizes := graph.emitter.size_arguments:
+            raise CompileError(f"cannot export {name}: the size {sizes[0]} is not integer arithmetic")
+        module = graph.translation.finish(name, [graph.translation.tensors[result] for result in results])
+        annotations.add_to(module)
+        return parse(str(module), f"<{name}>")  # for the positions that errors point at
+
+    def _trace(self, requires_grad: bool, refusal: str | None) -> GraphModule:
+        recorder, inputs = self.recorder, list(self.examples.tensors.values())
+
+        def of_tensors(*tensors: torch.Tensor) -> list[Any]:
+            given, mode = iter(tensors), get_proxy_mode()
+            floats = [tensor.requires_grad_(requires_grad) for tensor in tensors if _is_float(tensor)]
+            refused = Rule("refused", tuple(range(1, len(floats) + 1)), refusal=refusal)
+            recorder.start(() if refusal else tensors, mode and mode.tracer)
+            with recorder, torch.set_grad_enabled(requires_grad):
+                returned = self.function(*(next(given) if torch.is_tensor(arg) else arg for arg in self.args))
+                results = [leaf for leaf in tree_leaves(returned) if leaf is not None]
+                if requires_grad and not refusal:  # to return a tensor is to read it
+                    results = [result.clone() if _is_float(result) else result for result in results]
+            return [recorder.mark(r, floats, refused) if refusal and _is_float(r) else r for r in results]
+
+        try:
+            with state_restored(self.function, self.args):
+                module = trace(of_tensors, inputs)
+                sizes: list[Any] = [
+                    n for tensor in inputs for n in tensor.shape if isinstance(n, torch.SymInt)
+                ]
+                recorder.settle(module.graph, sizes)
+            return functional(module, [tensor.detach() for tensor in inputs], always=True)
+        except RuntimeError as error:
+            raise CompileError(f"cannot trace {self.name}: {first_line(error)}") from error
 
 
-def _follows_from_sizes(node: Node, placement: Placement) -> bool:
-    number = example(node)
-    if isinstance(number, torch.SymInt | torch.SymFloat):
-        return bool(number.node.expr.free_symbols <= placement.symbols.sources.keys())
-    return is_size(node)
-
-
-def _trace(function: Callable[..., Any], args: Sequence[Any], examples: Examples, name: str) -> GraphModule:
-    def of_tensors(*tensors: torch.Tensor) -> list[Any]:
-        given = iter(tensors)
-        returned = function(*(next(given) if isinstance(arg, torch.Tensor) else arg for arg in args))
-        return [leaf for leaf in tree_leaves(returned) if leaf is not None]
-
-    def trace(traced: Callable[..., Any]) -> GraphModule:
-        table, tensors = decompositions.for_export(), examples.tensors.values()
-        return make_fx(traced, table, tracing_mode="symbolic", _allow_non_fake_inputs=True)(*tensors)
-
-    try:
-        with torch.no_grad():
-            # Decomposing can bring in-place ops of its own, and functionalising ops to decompose.
-            module = trace(torch.func.functionalize(trace(of_tensors)))
-    except RuntimeError as error:
-        raise CompileError(f"cannot trace {name}: {str(error).strip().splitlines()[0]}") from error
-    module.graph.eliminate_dead_code()
-    return module
+def _is_float(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_floating_point()
 
 
 def _tensor_parameters(function: Callable[..., Any], args: Sequence[Any]) -> list[str]:
@@ -112,19 +118,3 @@ def _tensor_parameters(function: Callable[..., Any], args: Sequence[Any]) -> lis
         return []
     names = [p.name for p in inspect.signature(code).parameters.values() if p.kind < p.VAR_POSITIONAL]
     return [name for name, arg in zip(names, args, strict=False) if isinstance(arg, torch.Tensor)]
-
-
-def _assert(emitter: Emitter, condition: Tensor, message: str) -> None:
-    """As `F.one_hot` checks its classes."""
-    holds = Element(emitter.builder, emitter.builder.extract(condition.value, [0] * condition.rank)).to(I1)
-    emitter.builder.create("cf.assert", [holds.value], (), {"msg": message})
-
-
-def _constant(emitter: Emitter, tensor: torch.Tensor) -> Tensor:
-    if tensor.is_meta:
-        raise CompileError("cannot export a function that holds a meta tensor: pass it as an argument")
-    spec, data = stored_spec(tensor), tensor.detach().cpu().contiguous()
-    dense = Dense(spec.type, data=ctypes.string_at(data.data_ptr(), data.nbytes))
-    return emitter.typed(
-        emitter.builder.create("arith.constant", (), [spec.type], {"value": dense}).result, spec
-    )
