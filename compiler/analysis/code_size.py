@@ -27,10 +27,11 @@ _Indices = tuple[Hashable, ...]
 def body_size(op: Structured) -> int:
     """The code of one evaluation of `op`, but for reading its operands."""
     ops = (inner for outer in list(op.body)[:-1] for inner in outer.walk())
-    return sum(map(_scalar_size, ops)) + _REDUCTION * len(op.results) * (not op.is_elementwise)
+    return sum(map(scalar_size, ops)) + _REDUCTION * len(op.results) * (not op.is_elementwise)
 
 
-def _scalar_size(op: Op) -> int:
+def scalar_size(op: Op) -> int:
+    """The code of one op of a body, but for its regions and what it reads."""
     if op.name == "tensor.extract":
         return LOAD  # for checking its indices
     return max(1, SCALAR_OPS[op.name].cost) if op.name in SCALAR_OPS else 1
@@ -45,6 +46,11 @@ def code_size(roots: Iterable[Op], computed: Container[Op], in_one_pass: bool = 
     return _Count(computed, in_one_pass).of(roots)
 
 
+def read_size(tensor: Value, computed: Container[Op]) -> int:
+    """The code that reads `tensor` at one index."""
+    return code_size([tensor.op], computed) - STORE if tensor.op and tensor.op in computed else LOAD
+
+
 def loaded_tensors(roots: Iterable[Op], computed: Container[Op]) -> list[Value]:
     """The tensor that each load of that code reads."""
     count = _Count(computed, in_one_pass=True)
@@ -56,7 +62,7 @@ def make_room(op: Op, computed: Container[Op], sources: Iterable[Op], store: Cal
     """Have the largest `sources` stored, so that they leave `computed`, until the code of `op` fits."""
     if code_size([op], computed) <= MAX_CODE:
         return
-    sizes = {source: code_size([source], computed) - STORE for source in sources}
+    sizes = {source: read_size(source.results[0], computed) for source in sources}
     for source in sorted(sizes, key=lambda source: -sizes[source]):
         if sizes[source] > _WORTH_STORING and code_size([op], computed) > MAX_CODE:
             store(source)
@@ -141,7 +147,7 @@ def _own_size(op: Op) -> int:
         return _CHOICE * (len(op.operands) - 1)
     if op.name == "tensor.from_elements":
         return len(op.operands)
-    return _CHOICE if op.name in ("tensor.pad", "tensor.insert_slice") else _scalar_size(op)
+    return _CHOICE if op.name in ("tensor.pad", "tensor.insert_slice") else scalar_size(op)
 
 
 def _is_lazy(value: Value) -> bool:

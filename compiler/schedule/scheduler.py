@@ -20,7 +20,7 @@ from tilewright.compiler.schedule.graph import Graph, name_of
 from tilewright.compiler.schedule.grouping import Grouping
 from tilewright.compiler.schedule.groups import Group, Setting
 from tilewright.compiler.schedule.launches import schedule_for
-from tilewright.compiler.schedule.long_views import store_long_views
+from tilewright.compiler.schedule.long_code import cut_long_code
 from tilewright.compiler.schedule.loops import move_loops_to_kernels
 from tilewright.compiler.schedule.padding import pad_contractions
 from tilewright.compiler.schedule.placement import LAZY, host_blocks, is_scalar_op, place_scalars
@@ -59,7 +59,7 @@ class Scheduler:
             self.setting.passes.update(recompute_products(block, self.sizes, width, self.setting.repairs))
             _remove_dead(block)
             pad_contractions(block, self.setting)
-            store_long_views(block, self.sizes, self.setting.target.tile_elements)
+            cut_long_code(block, self.sizes, self.setting.target.tile_elements)
             assign_buffers(block, self.sizes, self._kernel_scalars, self.setting.target.tile_elements)
             _remove_dead(block)
             while self._form_dispatches(block):

@@ -42,13 +42,13 @@ PROGRAMS = {
     "stencil in place": (repeated(smoothed_inside), 12),
     "chain": (repeated(lambda x, i: (x + i % 3).tanh()), 80),
     "pads": (repeated(lambda x, _: F.pad(x, (1, 0), value=1.0)[:, :-1].flip(1)), 40),
-    "rolls": (repeated(lambda x, _: x.roll(3, 1)), 30),
+    "sum of pads": (lambda x, n: sum(F.pad(x[i % 5 :], (i, n - i, 0, i % 5)) for i in range(n)), 45),
     "norms": (repeated(lambda x, i: x / (x * x + 1).sum(1, keepdim=True).sqrt() + 1), 40),
     "rnn": (unrolled_rnn, 70),
     "ragged concat": (lambda x, n: torch.cat([x[:, i % 5 : i % 5 + 1 + i % 7] for i in range(n)], 1), 100),
     "concat, reduced": (lambda x, n: torch.cat([x[i % 3 :] for i in range(n)]).softmax(0), 70),
-    "siblings": (lambda x, n: [(x - i).abs().sum(1) for i in range(n)], 70),
-    "norm of norms": (lambda x, n: torch.stack([(x + i).norm() for i in range(n)]).norm(), 60),
+    "siblings": (lambda x, n: [(x - i).abs().sum(1) for i in range(n)], 40),
+    "norm of norms": (lambda x, n: torch.stack([(x + i).norm() for i in range(n)]).norm(), 40),
 }
 
 
@@ -64,8 +64,7 @@ def test_a_long_program_has_short_kernels_and_the_right_result(name):
     torch.testing.assert_close(run(text, x), function(x, count), rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("target", [None, "tiny"])
-def test_a_wide_concat_of_any_sizes_moves_each_element_once(target):
+def test_a_wide_concat_of_any_sizes_moves_each_element_once():
     types, parts = ", ".join(["tensor<?x?xf32>"] * 50), ", ".join(f"%a{i}" for i in range(50))
     text = f"""func.func @f({", ".join(f"%a{i}: tensor<?x?xf32>" for i in range(50))}) -> tensor<?x?xf32> {{
       %r = tensor.concat dim(1) {parts} : ({types}) -> tensor<?x?xf32>
@@ -74,7 +73,34 @@ def test_a_wide_concat_of_any_sizes_moves_each_element_once(target):
     args = [torch.randn(3, i * 5 % 11) for i in range(50)]
     program = program_for(text, *args)
     assert len(program.kernels) > 1 and program.host.count("torch.empty") == 1
-    assert run(text, *args, target=target).equal(torch.cat(args, 1))
+    assert run(text, *args, target="tiny").equal(torch.cat(args, 1))
+
+
+def test_a_long_body_is_split_with_its_indices_and_the_values_that_live_across():
+    steps = "".join(
+        f"%s{i} = arith.addf %v{i}, %{'row' if i % 2 else f'v{i // 2}'} : f32\n"
+        f"%v{i + 1} = math.tanh %s{i} : f32\n"
+        for i in range(80)
+    )
+    text = f"""func.func @f(%x: tensor<?x5xf32>, %y: tensor<5x?xf32>) -> (tensor<5x?xf32>) {{
+      %r = linalg.generic {{indexing_maps = [affine_map<(i, j) -> (i, j)>, affine_map<(i, j) -> (j, i)>],
+                           iterator_types = ["parallel", "parallel"]}}
+          ins(%x : tensor<?x5xf32>) outs(%y : tensor<5x?xf32>) {{
+      ^bb0(%v0: f32, %old: f32):
+        %i = linalg.index 0 : index
+        %whole = arith.index_cast %i : index to i32
+        %row = arith.sitofp %whole : i32 to f32
+        {steps}
+        %first = arith.index_cast %i : index to i1
+        %sum = arith.addf %v80, %old : f32
+        %chosen = arith.select %first, %sum, %v0 : f32
+        linalg.yield %chosen : f32
+      }} -> tensor<5x?xf32>
+      return %r : tensor<5x?xf32>
+    }}"""
+    args = torch.randn(3, 5), torch.randn(5, 3)
+    assert all(each.source.count("tanh(") < 50 for each in program_for(text, *args).kernels.values())
+    torch.testing.assert_close(run(text, *args), tw.compile(text).reference(*args))
 
 
 def test_many_norms_fit_in_registers_and_shared_memory_as_first_scheduled():

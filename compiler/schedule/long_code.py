@@ -1,24 +1,33 @@
-"""Puts views in memory where they would be too much code for the kernel that reads them."""
+"""Cuts what would be too much code for one kernel, however the ops were grouped."""
 
 from __future__ import annotations
 
 from collections.abc import Container, Iterator, Sequence
 
-from tilewright.compiler.analysis.code_size import LOAD, MAX_CODE, MAX_SHARED_CODE, code_size, make_room
+from tilewright.compiler.analysis.code_size import (
+    MAX_CODE,
+    MAX_SHARED_CODE,
+    STORE,
+    code_size,
+    make_room,
+    read_size,
+)
 from tilewright.compiler.analysis.sizes import Sizes
 from tilewright.compiler.ir.affine import ZERO, maximum, minimum
 from tilewright.compiler.ir.builder import Builder, parallel_insert
 from tilewright.compiler.ir.core import Block, Op, Value
 from tilewright.compiler.ir.ops import Structured
 from tilewright.compiler.schedule.buffers import empty_like, stored_copy
+from tilewright.compiler.schedule.long_bodies import split_body
 from tilewright.compiler.schedule.placement import LAZY
 from tilewright.compiler.schedule.updates import copying_forall
 
+_WRITE = 4 * STORE  # of a part, which has an offset and a mask of its own
 _SHRINK = 16  # of a tile, since a program copies one of each part
 
 
-def store_long_views(block: Block, sizes: Sizes, tile_elements: int) -> None:
-    """A chain of views is cut by a copy, and a concat of many parts is written by several kernels."""
+def cut_long_code(block: Block, sizes: Sizes, tile_elements: int) -> None:
+    """A chain of views is cut by a copy, a long body is split, and a wide concat is written in batches."""
     views: set[Op] = set()
 
     def store(view: Op) -> None:
@@ -28,6 +37,8 @@ def store_long_views(block: Block, sizes: Sizes, tile_elements: int) -> None:
     for op in list(block):
         if op.name == "tensor.concat" and code_size([op], views) > MAX_CODE:
             _write_in_batches(op, views, sizes, tile_elements)
+        elif isinstance(op, Structured) and op.name not in LAZY and op.is_elementwise:
+            split_body(op, views, sizes)
         elif op.name in LAZY or isinstance(op, Structured):
             sources = (value.op for value in op.all_operands() if value.op in views and value.op)
             make_room(op, views, sources, store)
@@ -63,7 +74,7 @@ def _write_in_batches(concat: Op, views: Container[Op], sizes: Sizes, tile_eleme
 def _batches(parts: Sequence[Value], views: Container[Op]) -> Iterator[list[Value]]:
     batch, total = list[Value](), 0
     for part in parts:
-        size = 2 * LOAD + (code_size([part.op], views) if part.op and part.op in views else LOAD)
+        size = read_size(part, views) + _WRITE
         if batch and total + size > MAX_CODE:
             yield batch
             batch, total = [], 0
