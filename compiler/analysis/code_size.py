@@ -15,7 +15,7 @@ from tilewright.compiler.ir.scalar_ops import SCALAR_OPS
 MAX_CODE = 768
 MAX_SHARED_CODE = MAX_CODE // 4  # of a lazy tensor with several readers, whose kernels may each repeat it
 LOAD, STORE = 8, 4  # with their addresses and masks
-_REDUCTION = 16
+_REDUCTION = 28
 _CHOICE = 12  # between tensors, by position: a mask, and registers in which each of them waits
 _MAX_DEPTH = 64  # of lazy tensors behind each other, which the generator follows by recursion
 _WORTH_STORING = 2 * LOAD

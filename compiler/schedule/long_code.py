@@ -22,8 +22,8 @@ from tilewright.compiler.schedule.long_bodies import split_body
 from tilewright.compiler.schedule.placement import LAZY
 from tilewright.compiler.schedule.updates import copying_forall
 
-_WRITE = 4 * STORE  # of a part, which has an offset and a mask of its own
-_SHRINK = 16  # of a tile, since a program copies one of each part
+_WRITE = 8 * STORE  # of a part, which has an offset and a mask of its own
+_SHRINK = 8  # a program copies a tile of each part, so one access for each thread of a warp is enough
 
 
 def cut_long_code(block: Block, sizes: Sizes, tile_elements: int) -> None:
@@ -53,10 +53,11 @@ def _write_in_batches(concat: Op, views: Container[Op], sizes: Sizes, tile_eleme
     """Each forall fills its parts of one buffer, so no element is moved twice."""
     builder, dim = Builder.before(concat), concat.attrs["dim"]
     whole, start = empty_like(builder, concat.result, sizes), ZERO
+    room = max(1, tile_elements // (_SHRINK * whole.element.bytes))
     for batch in _batches(concat.operands, views):
         shape, lengths = list(sizes.shape(concat.result)), [sizes.shape(part)[dim] for part in batch]
         shape[dim] = maximum(*lengths)
-        loop, tile = copying_forall(builder, shape, whole, sizes, max(1, tile_elements // _SHRINK))
+        loop, tile = copying_forall(builder, shape, whole, sizes, room)
         body, done = Builder.before(loop.body.terminator), sizes.of(tile.offsets[dim])
         for part, length in zip(batch, lengths, strict=True):
             offsets, extents = list(tile.offsets), list(tile.sizes)
