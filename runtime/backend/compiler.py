@@ -19,8 +19,8 @@ from tilewright.runtime.backend.accuracy import pin_exact
 from tilewright.runtime.backend.assembly import assemble
 from tilewright.runtime.backend.attention import draw_masks_apart
 from tilewright.runtime.backend.in_place import scatter_into_fresh_results, update_inputs_in_place
+from tilewright.runtime.backend.input_views import take_views_apart
 from tilewright.runtime.backend.interpolation import take_over_interpolation
-from tilewright.runtime.backend.layouts import keep_layouts_of_written
 from tilewright.runtime.backend.liveness import drop_needless_keeps
 from tilewright.runtime.backend.nodes import examples_around, hint, op_name
 from tilewright.runtime.backend.partition import Partition
@@ -29,6 +29,7 @@ from tilewright.runtime.backend.placement import CALLERS, place
 from tilewright.runtime.backend.regions import Settings, calls_of, compile_together
 from tilewright.runtime.backend.saving import split_passes
 from tilewright.runtime.backend.stabilisers import detach_stabilisers
+from tilewright.runtime.backend.writes import respell_writes
 from tilewright.runtime.compilation import known_target
 from tilewright.runtime.launch import is_gpu, target_of
 
@@ -61,11 +62,12 @@ def backend(
     settings = Settings(known_target(str(target)) if target else None, bool(options.get("tune")))
     compile = partial(_compile, settings, _recorder() if options.get("cudagraphs") else None)
     detach_stabilisers(module)
+    with_views = take_views_apart(module)
     for each in module.modules():  # a checkpoint's body is one of its own
         if isinstance(each, GraphModule):
             take_over_interpolation(each)
-            keep_layouts_of_written(each)
-    return aot_autograd(
+            respell_writes(each)
+    run = aot_autograd(
         inference_compiler=partial(compile, "inference"),
         fw_compiler=partial(compile, "forward"),
         bw_compiler=partial(compile, "backward"),
@@ -73,6 +75,7 @@ def backend(
         decompositions=decompositions.for_compile(),
         keep_inference_input_mutations=True,
     )(module, inputs)
+    return with_views(run)
 
 
 def _recorder() -> Recorder:

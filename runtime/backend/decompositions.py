@@ -97,6 +97,15 @@ def _nll_loss_backward(
     return torch.where(is_target, torch.where(counts, scale, 0)[..., None], 0).view(x.shape)
 
 
+def _smooth_l1_backward(grad: Tensor, x: Tensor, target: Tensor, reduction: int, beta: float) -> Any:
+    """torch's takes the sign of the error, which hides a NaN."""
+    if not beta:
+        return NotImplemented
+    wide = torch.promote_types(x.dtype, torch.float32)
+    slope = ((x.to(wide) - target.to(wide)) / beta).clamp(-1, 1)
+    return (slope * grad / (x.numel() if reduction == _MEAN else 1)).to(x.dtype)
+
+
 def _put_where(x: Tensor, indices: Sequence[Tensor | None], value: Tensor, accumulate: bool = False) -> Any:
     """`x[mask] = number`, for which torch would wait for the GPU to count the mask."""
     *skipped, mask = indices
@@ -120,6 +129,7 @@ _OURS: Table = {
     aten.max.dim: lambda x, dim, keepdim=False: (x.amax(dim, keepdim), _ordered(x).argmax(dim, keepdim)),
     aten.min.dim: lambda x, dim, keepdim=False: (x.amin(dim, keepdim), _ordered(x).argmin(dim, keepdim)),
     aten.split_with_sizes.default: _split,
+    aten.smooth_l1_loss_backward.default: _smooth_l1_backward,
     # These would stay in torch.
     aten.as_strided.default: _as_view,
     inductor_prims.fma: lambda a, b, c: a * b + c,  # what Dynamo makes of an optimiser's `addcmul_`

@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_or_false
+from torch.fx.traceback import get_current_meta
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from tilewright.runtime.backend import probes
@@ -20,6 +22,15 @@ aten = torch.ops.aten
 Rule = Callable[..., Any]
 
 _ROUNDED_DIVISIONS = (aten.floor_divide, aten.fmod, aten.remainder)
+_FILLS = (
+    aten.full,
+    aten.full_like,
+    aten.new_full,
+    aten.fill,
+    aten.masked_fill,
+    aten.scalar_tensor,
+    aten.clamp,
+)
 _INDEX_NAMES = ("index", "indices", "target")
 # A scatter into a view is checked as that view is, which also guards on a computed position.
 _VIEWS = {aten.slice_scatter.default: aten.slice.Tensor, aten.select_scatter.default: aten.select.int}
@@ -30,7 +41,31 @@ def held_to_eager(rules: Mapping[Any, Rule]) -> dict[Any, Rule]:
     """A table of decompositions, with an entry too for each op that is lowered, random or indexed."""
     others = (op for op in _loaded_ops() if _is_lowered(op) or _must_run(op))
     held = (op for op in (*rules, *others) if _makes_tensors(op))
-    return {**rules, **{op: partial(_traced, op, None if _is_random(op) else rules.get(op)) for op in held}}
+    return {**rules, **{op: partial(_traced, op, _rule(op, rules)) for op in held}}
+
+
+def _rule(op: Any, rules: Mapping[Any, Rule]) -> Rule | None:
+    """torch's decompositions of random ops draw other numbers."""
+    return _DRAWS.get(op) if _is_random(op) else rules.get(op)
+
+
+def _bernoulli(x: Tensor, *args: Any, **options: Any) -> Any:
+    """It also stands for `bernoulli_`, as in a dropout, which draws in the order of the tensor's memory."""
+    order, callers = memory_order(x), get_current_meta().get("source_fn_stack") or [("", None)]
+    is_as_called = getattr(callers[-1][1], "__name__", callers[-1][1]) == "bernoulli"
+    if order is None or order == sorted(order) or is_as_called:
+        return NotImplemented
+    drawn = aten.bernoulli.p(x.permute(order), *args, **options)
+    return aten.copy(x, drawn.permute([order.index(d) for d in range(x.dim())]))
+
+
+def _dropout(x: Tensor, share: float, is_training: bool | None) -> Any:
+    """`F.dropout` draws nothing if it drops everything."""
+    drops_all = share == 1 and is_training is not False
+    return (x * 0, torch.zeros_like(x, dtype=torch.bool)) if drops_all else NotImplemented
+
+
+_DRAWS: dict[Any, Rule] = {aten.bernoulli.p: _bernoulli, aten.native_dropout.default: _dropout}
 
 
 def _loaded_ops() -> Iterator[Any]:
@@ -62,7 +97,7 @@ def _must_run(op: Any) -> bool:
 def _traced(op: Any, rule: Rule | None, /, *args: Any, **options: Any) -> Any:
     if _DECOMPOSES.get() is not None or torch._C._current_autograd_node():
         return rule(*args, **options) if rule and _DECOMPOSES.get() is not False else NotImplemented
-    is_ours = bool(rule or _is_lowered(op)) and op not in _VIEWS
+    is_ours = bool(rule or _is_lowered(op)) and op not in _VIEWS and not _is_random(op)
     answer = probes.ask(op, args, options) if is_ours else probes.Answer()
     outside = _DECOMPOSES.set(not answer.raises)
     try:
@@ -70,6 +105,8 @@ def _traced(op: Any, rule: Rule | None, /, *args: Any, **options: Any) -> Any:
         results, structure = tree_flatten(op(*given, **options))
         if answer.raises or _must_run(op) or given is not args:
             keep(results[0], answer.raises)
+        if op.overloadpacket in _FILLS:
+            _guard_on_fitting(args, results[0].dtype)
         tensors = [leaf for leaf in tree_leaves(args) if isinstance(leaf, Tensor)]
         for position, order in enumerate(answer.orders):
             results[position] = _laid_out(results[position], order, tensors)
@@ -93,6 +130,14 @@ def _with_checks(op: Any, args: Sequence[Any], options: Mapping[str, Any]) -> Se
         elif isinstance(divisor, Tensor) and all(x.is_cpu for x in args if isinstance(x, Tensor)):
             return [dividend, required(divisor, divisor != 0, "ZeroDivisionError")]  # a GPU does not check
     return args
+
+
+def _guard_on_fitting(args: Sequence[Any], dtype: torch.dtype) -> None:
+    """Eager mode refuses a number that overflows the type. With a guard, it is asked about such a number."""
+    if dtype.itemsize <= 2 and dtype not in (torch.bool, torch.bfloat16):
+        limits = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
+        for number in (arg for arg in args if isinstance(arg, torch.SymInt)):
+            guard_or_false((number >= int(limits.min)) & (number <= int(limits.max)))
 
 
 def _divides_integers(op: Any, args: Sequence[Any], options: Mapping[str, Any]) -> bool:

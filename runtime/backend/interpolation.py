@@ -18,6 +18,8 @@ from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule
 
+from tilewright.runtime.backend.nodes import dynamo_example
+
 aten = torch.ops.aten
 _KERNELS = {
     "nearest": "upsample_nearest{}d",
@@ -47,7 +49,7 @@ def take_over_interpolation(module: GraphModule) -> None:
         call = inspect.signature(node.target).bind(*node.args, **node.kwargs)
         x, options = call.arguments.pop("input"), _DEFAULTS | _SPELLINGS[node.target] | call.arguments
         has_kernel = options["mode"] in _KERNELS and not options["antialias"]
-        if has_kernel and type(node.meta["example_value"]) is FakeTensor:
+        if has_kernel and type(dynamo_example(node)) is FakeTensor:
             node.target, node.args, node.kwargs = interpolate, (x,), options
             module.recompile()
 

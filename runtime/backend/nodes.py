@@ -25,6 +25,11 @@ def example(node: Node) -> Any:
     return node.meta.get("val")
 
 
+def dynamo_example(node: Node) -> Any:
+    """The same, in Dynamo's graph, where an in-place op has that of the tensor which it writes."""
+    return node.meta.get("example_value")
+
+
 def is_tensor(node: Node) -> bool:
     return isinstance(example(node), torch.Tensor)
 

@@ -19,7 +19,7 @@ from tilewright.compiler.autodiff.activity import active_values
 from tilewright.compiler.autodiff.symmetries import stabilisers
 from tilewright.compiler.passes.normalize import normalize
 from tilewright.runtime.backend.export import export
-from tilewright.runtime.backend.nodes import hint, size_of
+from tilewright.runtime.backend.nodes import dynamo_example, hint, size_of
 
 _EXTREMA = ("max", "amax", "min", "amin")
 _EXPONENTIALS = ("exp", "softmax", "log_softmax", "logsumexp")
@@ -41,10 +41,6 @@ def _name(node: Node) -> Any:
     return getattr(node.target, "__name__", node.target)
 
 
-def _example(node: Node) -> Any:
-    return node.meta.get("example_value")
-
-
 def _tensors(value: Any) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 
@@ -53,7 +49,7 @@ def _is_followed(node: Node) -> bool:
     """Whether autograd differentiates the op by torch's own formula, and nothing writes to its result."""
     package = (getattr(node.target, "__module__", None) or "").partition(".")[0]
     is_builtin = package in ("torch", "_operator") and not hasattr(node.target, "namespace")
-    results = _tensors(_example(node))
+    results = _tensors(dynamo_example(node))
     return (
         (node.op == "call_method" or is_builtin)
         and bool(results)
@@ -89,7 +85,7 @@ def _cancels_in(stretch: Sequence[Node]) -> bool:
     others = list(dict.fromkeys(n for node in stretch for n in node.all_input_nodes if n not in stretch))
 
     def replay(copy_of_searched: torch.Tensor, *given: Any) -> list[torch.Tensor]:
-        values = {node: _number(_example(node), x) for node, x in zip(others, given, strict=True)}
+        values = {node: _number(dynamo_example(node), x) for node, x in zip(others, given, strict=True)}
         for node in stretch:
             scope = values | {searched: copy_of_searched} if node is stretch[0] else values
             args, options = map_arg((node.args, node.kwargs), scope.__getitem__)
@@ -98,7 +94,7 @@ def _cancels_in(stretch: Sequence[Node]) -> bool:
         return _tensors([values[node] for node in _read_outside(stretch)])
 
     try:
-        examples = [_example(node) for node in (searched, *others)]
+        examples = [dynamo_example(node) for node in (searched, *others)]
         dynamic = {position: dims for position, x in enumerate(examples) if (dims := _varying_dims(x))}
         with torch._guards.tracing(None):
             (function,) = export(replay, list(map(_stand_in, examples)), dynamic).functions

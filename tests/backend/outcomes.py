@@ -54,23 +54,25 @@ def difference(expected, found, compares_values=True):
         if len(wanted) != len(got):
             return f"has {len(got)} {part}, and not {len(wanted)}"
         for position, pair in enumerate(zip(wanted, got, strict=True)):
-            if problem := _differs(*pair, compares_values, has_layout=part != "gradients"):
+            if problem := _differs(*pair, compares_values, is_gradient=part == "gradients"):
                 return f"{part}[{position}]: {problem}"
     if (got := _sharing(found)) != (wanted := _sharing(expected)):
         return f"aliasing: {got}, and not {wanted}"
     return None if expected.next_random == found.next_random else "draws other random numbers"
 
 
-def _differs(wanted, got, compares_values, has_layout):
+def _differs(wanted, got, compares_values, is_gradient):
     if torch.is_tensor(wanted):
         if not torch.is_tensor(got) or (wanted.shape, wanted.dtype) != (got.shape, got.dtype):
             return f"type of {got!r}, and not of {wanted!r}"
-        if has_layout and _strides(wanted) != _strides(got):
+        if not is_gradient and _strides(wanted) != _strides(got):
             return f"strides {got.stride()}, and not {wanted.stride()}, for {tuple(got.shape)}"
     elif not isinstance(wanted, float | complex):
         return None if wanted == got else f"value {got!r}, and not {wanted!r}"
     dtype = getattr(wanted, "dtype", torch.float32)
     is_inexact = (dtype.is_floating_point or dtype.is_complex) and dtype.itemsize > 1
+    if is_gradient and is_inexact:  # which is inf and which NaN depends on the order of a formula's terms
+        wanted, got = (x.where(x.isfinite(), torch.nan) for x in (wanted.to_dense(), got.to_dense()))
     tolerance = TOLERANCES.get(dtype, TOLERANCE) if is_inexact else 0
     try:
         if compares_values:

@@ -112,6 +112,8 @@ noise.register_fake(torch.empty_like)
 DRAWS = {
     "dropout": lambda x: F.dropout(x.exp(), 0.5),
     "in_place": lambda x: x.exp() * torch.empty_like(x).exponential_(),
+    "transposed": lambda x: F.dropout(x.t() * 2, 0.5, inplace=True),
+    "everything": lambda x: F.dropout(x.exp(), 1.0) + torch.rand_like(x),
     "custom": lambda x: x.exp() * noise(x.detach()),
     "checkpoint": lambda x: checkpoint(F.dropout, x.exp(), use_reentrant=False) * torch.rand_like(x),
     "dead": lambda x: (torch.rand_like(x), x.exp() * torch.rand_like(x))[1],
@@ -149,6 +151,26 @@ NUMBERS = {
 @pytest.mark.parametrize("name", NUMBERS)
 def test_a_number_may_change_its_sign(randn, name):
     assert_agrees_on_each_call(NUMBERS[name], [(randn(9) * 3, k) for k in (2, -2, 3, -12)])
+
+
+def test_a_number_may_outgrow_a_type(randn):
+    assert_agrees_on_each_call(lambda x, k: x.char().fill_(k) + 1, [(randn(3), k) for k in (2, 300)])
+
+
+@pytest.mark.parametrize("part", [lambda x: x[1], lambda x: x[0].t(), lambda x: x[:, ::2, 1]])
+def test_a_view_of_a_written_input_is_of_that_input(randn, device, part):
+    def append(cache, at, new):
+        whole = cache.index_copy_(0, at, new)
+        return whole[: len(cache) - 1], new + 1, cache.unbind()[1]
+
+    memory, at = randn(4, 6, 5), torch.tensor([1], device=device)
+    new = torch.ones_like(part(memory)[:1])
+    outcomes = (outcome(f, (part(memory.clone()), at, new)) for f in (append, compiled(append, dynamic=True)))
+    assert not difference(*outcomes)
+
+
+def test_a_write_to_windows_spares_what_is_between_them(randn):
+    check(lambda x: x.unfold(0, 2, 3).add_(1) * 2, randn(7, 2))
 
 
 def test_a_computed_size_of_one_broadcasts(randn):

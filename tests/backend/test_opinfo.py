@@ -8,9 +8,10 @@ import warnings
 
 import pytest
 import torch
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 import tilewright as tw
+from tests.backend import op_db
 from tilewright.runtime.backend.lowering.table import TABLE
 
 QUICK = """
@@ -37,18 +38,16 @@ DECOMPOSED = """
     nn.functional.avg_pool2d nn.functional.avg_pool3d
 """
 QUICK_SAMPLES, SLOW_SAMPLES = 3, 12
+SHARDS = 32
 FLOATS = (torch.float32, torch.bfloat16)
 TOLERANCES = {torch.float32: {"rtol": 2e-5, "atol": 2e-5}, torch.bfloat16: {"rtol": 1.6e-2, "atol": 1e-2}}
 
 
 @pytest.fixture(scope="module")
 def opinfos():
-    # The import would otherwise forbid later tests to set the flags of `torch.backends`.
-    with torch.backends.__allow_nonbracketed_mutation():
-        from torch.testing._internal.common_methods_invocations import op_db
-
+    found = op_db.opinfos()
     assert not torch.backends.flags_frozen()
-    return {f"{op.name}.{op.variant_test_name}".rstrip("."): op for op in op_db}
+    return found
 
 
 def spread_over(samples, count):
@@ -58,15 +57,7 @@ def spread_over(samples, count):
 def check(op, dtype, device, count):
     """Through `tw.export`, which lowers every op or fails, so that nothing can pass by staying in torch."""
     for sample in spread_over(list(op.sample_inputs(device, dtype)), count):
-        leaves, structure = tree_flatten((sample.input, sample.args, sample.kwargs))
-        tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
-
-        def call(*given, leaves=leaves, structure=structure):
-            given = iter(given)
-            filled = [next(given) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
-            first, args, kwargs = tree_unflatten(filled, structure)
-            return op.op(first, *args, **kwargs)
-
+        call, tensors = op_db.as_function(op.op, sample)
         with warnings.catch_warnings(action="ignore"):
             expected = tree_leaves(call(*tree_map_only(torch.Tensor, torch.clone, tensors)))
             try:
@@ -108,6 +99,19 @@ def test_every_op(name, dtype, opinfos, device):
     if not op.supports_dtype(dtype, device.type) or (needs_floats and dtype not in FLOATS):
         pytest.skip(f"{name} is not lowered for {dtype}")
     assert list(check(op, dtype, device, SLOW_SAMPLES if dtype in FLOATS else QUICK_SAMPLES))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shard", range(SHARDS))
+def test_all_of_opinfo_through_torch_compile(shard, opinfos, device):
+    """Values, strides, gradients and errors, whether or not an op is lowered."""
+    found = [
+        f"{name}, {kind}: {problem}"
+        for name in list(opinfos)[shard::SHARDS]
+        for kind, problem in op_db.findings(name, device.type)
+        if problem and kind not in op_db.KNOWN.get(name, ())
+    ]
+    assert not found
 
 
 def test_the_list_of_ops_covers_the_table():

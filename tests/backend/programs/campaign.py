@@ -7,7 +7,7 @@ import time
 
 import torch
 
-from tests.backend.programs.generator import generate
+from tests.backend.programs.generator import generate, without_calls_that_raise
 from tests.backend.programs.trial import first_difference, is_torchs, shrunk
 
 SECONDS_FOR_A_PROGRAM = 600
@@ -24,6 +24,8 @@ def _start(options):
 
 def _verdict(options, seed):
     program = generate(seed)
+    if options.device != "cpu" or options.ptx:
+        program = without_calls_that_raise(program)
     if not (problem := first_difference(program, options.device)):
         return "agree", None
     if is_torchs(program, options.device):

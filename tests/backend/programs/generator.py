@@ -94,6 +94,12 @@ def generate(seed):
     return replace(program, results=tuple(results))
 
 
+def without_calls_that_raise(program):
+    """For a GPU, which does not recover from a failed check of an index."""
+    pairs = zip(program.calls, _outcomes(program), strict=True)
+    return replace(program, calls=tuple(call for call, eager in pairs if not eager.error))
+
+
 def _signature(seed, rng):
     dynamic = rng.choice([False, False, None, True, True])
     has_gradients, rank = rng.random() < 0.35, rng.choice([1, 2, 2, 2, 3, 3, 4])

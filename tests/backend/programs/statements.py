@@ -91,7 +91,7 @@ VALUES = """
     {a}.new_ones(abs({k}))
     {a} * (torch.rand({a}.shape, device=i.device) < 0.5)
     F.dropout({a}, 0.5)
-    checkpoint(lambda z: F.dropout(z * z, 0.5), {a}, use_reentrant=False)
+    checkpoint(lambda z: F.dropout(z * z, 0.5), {a}, use_reentrant=False) if {a}.requires_grad else {a}
 """
 WRITES = """
     {a}.add_({b})
