@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 from torch.fx.node import has_side_effect
 
-_LIBRARY = torch.library.Library("tilewright", "FRAGMENT")
-_LIBRARY.define("required(Tensor x, Tensor holds, str message) -> Tensor")
-_LIBRARY.define("keep(Tensor result, bool raises) -> ()")
+torch.library.define("tilewright::required", "(Tensor x, Tensor holds, str message) -> Tensor")
+torch.library.define("tilewright::keep", "(Tensor result, bool raises) -> ()")
 
 
 def _required(x: Tensor, holds: Tensor, message: str) -> Tensor:
@@ -16,9 +15,10 @@ def _required(x: Tensor, holds: Tensor, message: str) -> Tensor:
     return x.clone()
 
 
-_LIBRARY.impl("required", _required, "CompositeExplicitAutograd")
-_LIBRARY.impl("required", lambda x, *_: torch.empty_like(x), "Meta")
-_LIBRARY.impl("keep", lambda *_: None, "CompositeExplicitAutograd")
+torch.library.impl("tilewright::required", "default", _required)
+torch.library.register_fake("tilewright::required", lambda x, *_: torch.empty_like(x))
+torch.library.impl("tilewright::keep", "default", lambda *_: None)
+torch.library.register_fake("tilewright::keep", lambda *_: None)
 
 required = torch.ops.tilewright.required.default
 """A copy of `x`. It is an error if `holds` is false for any element."""

@@ -97,8 +97,7 @@ def _must_run(op: Any) -> bool:
 def _traced(op: Any, rule: Rule | None, /, *args: Any, **options: Any) -> Any:
     if _DECOMPOSES.get() is not None or torch._C._current_autograd_node():
         return rule(*args, **options) if rule and _DECOMPOSES.get() is not False else NotImplemented
-    is_ours = bool(rule or _is_lowered(op)) and op not in _VIEWS and not _is_random(op)
-    answer = probes.ask(op, args, options) if is_ours else probes.Answer()
+    answer = probes.ask(op, args, options) if _needs_probe(op, rule, args) else probes.Answer()
     outside = _DECOMPOSES.set(not answer.raises)
     try:
         given = args if answer.raises else _with_checks(op, args, options)
@@ -113,6 +112,13 @@ def _traced(op: Any, rule: Rule | None, /, *args: Any, **options: Any) -> Any:
         return tree_unflatten(results, structure)
     finally:
         _DECOMPOSES.reset(outside)
+
+
+def _needs_probe(op: Any, rule: Rule | None, args: Sequence[Any]) -> bool:
+    """What torch runs whole needs none."""
+    if op is aten.index_put.default:  # how many values fit a mask depends on its contents
+        return not args[2].dim()
+    return bool(rule or _is_lowered(op)) and op not in _VIEWS and not _is_random(op)
 
 
 def _with_checks(op: Any, args: Sequence[Any], options: Mapping[str, Any]) -> Sequence[Any]:

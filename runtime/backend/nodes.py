@@ -171,7 +171,7 @@ class Symbols:
         return int(sympy.sympify(size).xreplace(self._hints))
 
 
-def _numbers(value: Any) -> Iterator[tuple[int | None, torch.SymInt]]:
+def _numbers(value: Any) -> Iterator[tuple[int | None, Any]]:
     if isinstance(value, torch.SymInt):
         yield None, value
     elif isinstance(value, torch.Tensor):

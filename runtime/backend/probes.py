@@ -128,4 +128,4 @@ def _order_if_new(result: torch.Tensor | None, tensors: Sequence[torch.Tensor]) 
 
 
 def shares_memory(tensor: torch.Tensor, others: Sequence[torch.Tensor]) -> bool:
-    return any(torch._C._is_alias_of(tensor, other) for other in others)
+    return any(torch._C._is_alias_of(tensor, other) for other in others)  # type: ignore[attr-defined]

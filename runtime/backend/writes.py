@@ -31,7 +31,7 @@ def overloads_of(node: Node) -> list[Any]:
 def respell_writes(module: GraphModule) -> None:
     for node in [node for node in module.graph.nodes if node.op == "call_method"]:
         if node.target == "unfold" and is_written(dynamo_example(node)) and dynamo_example(node).dim() > 1:
-            target, args = strided_windows, node.args
+            target, args = writable_windows, node.args
         elif _may_lose_layout(node) and _is_permuted(dynamo_example(node)):
             target, args = write_through_copy, (node.target, *node.args)  # type: ignore[assignment]
         else:
@@ -44,10 +44,15 @@ def respell_writes(module: GraphModule) -> None:
         module.recompile()
 
 
-def strided_windows(x: Tensor, dimension: int, size: int, step: int) -> Tensor:
+def writable_windows(x: Tensor, dimension: int, size: int, step: int) -> Tensor:
     """A write through `unfold` would set the elements that are in no window to zero."""
     windows = x.unfold(dimension, size, step)
-    return windows if step < size else x.as_strided(windows.shape, windows.stride())
+    covered = windows.shape[dimension % x.dim()] * step
+    if step < size:  # tracing refuses a write through windows that overlap
+        return windows
+    if covered <= x.shape[dimension]:
+        return x.narrow(dimension, 0, covered).unfold(dimension, step, step)[..., :size]
+    return x.as_strided(windows.shape, windows.stride())
 
 
 def write_through_copy(method: str, x: Tensor, /, *args: Any, **options: Any) -> Tensor:

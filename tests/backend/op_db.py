@@ -28,6 +28,7 @@ KNOWN = {
     "nanquantile": ["special"],
     "quantile": ["special"],
     "prod": ["special"],
+    "nn.functional.hardshrink": ["torch.int64"],
     "nn.functional.multi_margin_loss": ["permuted", "special", "torch.int64"],
     "nn.functional.multilabel_margin_loss": ["special", "torch.int64"],
     # The order of the terms decides between inf and NaN, or the input is ill-conditioned.

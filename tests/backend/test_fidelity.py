@@ -169,8 +169,9 @@ def test_a_view_of_a_written_input_is_of_that_input(randn, device, part):
     assert not difference(*outcomes)
 
 
-def test_a_write_to_windows_spares_what_is_between_them(randn):
-    check(lambda x: x.unfold(0, 2, 3).add_(1) * 2, randn(7, 2))
+@pytest.mark.parametrize("length", [7, 8])
+def test_a_write_to_windows_spares_what_is_between_them(randn, length):
+    check(lambda x: x.unfold(0, 2, 3).add_(1) * 2, randn(length, 2))
 
 
 def test_a_computed_size_of_one_broadcasts(randn):
