@@ -22,9 +22,8 @@ from tilewright.runtime.reference.perturbation import Perturbation
 from tilewright.runtime.reference.rounding import Rounding
 from tilewright.runtime.warm_calls import allows_tf32
 
-SAMPLES = 40
-"""The most perturbed evaluations. A value at a step crosses it in about every other one."""
-
+_RUNS = 40  # perturbed ones, each of which accounts for about half of the right elements that are left
+_STRAGGLERS = 16  # so few may be the unluckiest of billions, and get as many runs again
 _MARGIN = 1.5  # below 2, so that an element that may move by one step may not move by two
 _PIECE = 2**20  # elements at a time, since comparing them takes many times their memory
 
@@ -57,9 +56,9 @@ class Expected:
                 raise MismatchError(f"result {position} of @{function.symbol} {message}", span)
             if doubt := _Doubt(got, want, function.returned[position].element):
                 doubts[position] = doubt
-        for seed in range(SAMPLES):
-            if not doubts:
-                return
+        for seed in range(2 * _RUNS):
+            if not doubts or (seed >= _RUNS and sum(map(len, doubts.values())) > _STRAGGLERS):
+                break
             self._allow_for(seed, doubts)
             doubts = {position: doubt for position, doubt in doubts.items() if doubt}
         for position, doubt in doubts.items():
@@ -97,7 +96,7 @@ class _Doubt:
         self._want, self._type = _as_tensor(want), type
         self._got = _as_tensor(got).to(self._want.device).flatten()
         self._pieces: dict[int, _Suspects] = {}  # by their first element
-        least = SMALLEST_NORMAL[F32] if type.widened is F32 else 0  # a GPU may flush subnormal results
+        self._least = least = SMALLEST_NORMAL[F32] if type.widened is F32 else 0  # a GPU flushes subnormals
         for start in range(0, len(self._got), _PIECE):
             mine, theirs = self._piece(self._got, start), self._piece(self._want, start)
             errors = self._distances(mine, theirs)
@@ -106,17 +105,17 @@ class _Doubt:
                     offsets, theirs[offsets], errors.new_full(offsets.shape, least)
                 )
 
-    def __bool__(self) -> bool:
-        return bool(self._pieces)
+    def __len__(self) -> int:
+        return sum(len(suspects.offsets) for suspects in self._pieces.values())
 
     def __str__(self) -> str:
         _, position, allowed = max(map(self._worst_in, self._pieces), key=lambda worst: worst[0])
         index = tuple(map(int, torch.unravel_index(torch.tensor(position), self._want.shape)))
-        count = sum(len(suspects.offsets) for suspects in self._pieces.values())
+        bound = f"{allowed:.2g} is" if allowed > self._least else "no error is"
         return (
             f"differs from the reference{f' at {list(index)}' if index else ''}: "
-            f"{self._got[position].item()} against {self._want[index].item()}, where {allowed:.2g} is "
-            f"allowed; {count} of {len(self._got)} elements differ"
+            f"{self._got[position].item()} against {self._want[index].item()}, where {bound} "
+            f"allowed; {len(self)} of {len(self._got)} elements differ"
         )
 
     def allow_for(self, sample: Tensor) -> None:
