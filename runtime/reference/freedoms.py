@@ -91,7 +91,7 @@ def _flows(op: Op) -> Iterator[tuple[Iterable[Value], list[Value]]]:
             pairs = zip([*op.operands, *callee.returned], [*callee.args, *op.results], strict=True)
             yield from (([source], [target]) for source, target in pairs)
     elif not isinstance(op, Function) and op.name != "tensor.dim":
-        given = [value for region in op.regions for value in region.terminator.all_operands()]
+        given = [value for region in op.regions if region.last for value in region.last.all_operands()]
         yield [*op.operands, *given], [*op.results, *(arg for region in op.regions for arg in region.args)]
 
 

@@ -95,6 +95,12 @@ def test_a_loop_that_runs_until_nothing_changes_ends_when_perturbed():
         expected(9.0, "f32", newton).check([3.01])
 
 
+def test_a_forall_may_write_nothing():
+    body = f"scf.forall (%i) in (2) {{ }} {HALF_OF_TWICE}"
+    with pytest.raises(MismatchError, match="1 of 6"):
+        expected(X, body=body).check([changed((0, 0), 1.01)])
+
+
 @pytest.mark.parametrize("actual", [X.double(), X.T, 1.0])
 def test_types_and_sizes_must_match(actual):
     with pytest.raises(MismatchError, match=r"but the reference gives a torch\.float32 tensor of sizes 2x3"):
