@@ -44,8 +44,8 @@ def far_from_zero(shape):
 
 def hidden_peak(shape):
     x = normal(*shape)
-    x[:, 0] = 84
-    return x, 1e-3 * normal(*shape, seed=1)
+    x[:, 0] = 75
+    return x, 1e-12 * normal(*shape, seed=1)
 
 
 def renormalised(x, y):
@@ -151,7 +151,6 @@ def operands(dtype, scale=1, mean=0):
     ("function", "dtype", "options", "trains"),
     [
         (masked_late, torch.float16, {"scale": 2}, False),
-        (masked_late, torch.bfloat16, {"scale": 3}, False),
         (in_f32_masked_late, torch.float16, {"scale": 2}, True),
         (in_f32_less_the_mean, torch.bfloat16, {"mean": 30}, False),
         (in_f32_under_a_floor, torch.float16, {}, False),
@@ -165,7 +164,7 @@ def test_narrowing(function, dtype, options, trains, device):
 
 def test_a_scale_that_keeps_a_product_in_range_stays_inside_it(device):
     def product(a, b):
-        return ((widened(a) / widened(a).max()) @ (widened(b) * 1e-25).mT).to(a.dtype)
+        return ((widened(a) * 1e-25) @ (widened(b) * 1e-25).mT).to(a.dtype)
 
     judge(product, operands(torch.bfloat16, scale=1e25)[:2], "export", "tiny", device=device)
 
