@@ -42,8 +42,8 @@ def _doubled(value):
 class _RoundingAtRandom(TorchDispatchMode):
     """An exact result stays exact, and equal results of one op stay equal.
 
-    It takes two freedoms of docs/rewrites.md in the backward pass: the factors of a matrix product have only
-    `product_bits`, and attention adds up `W * (G @ V.T)` as one sum, in any order.
+    It takes the documented freedoms. Sums run in any order, and `exp` is the fast one. In the backward pass,
+    the factors of a matrix product have only `product_bits`, and `rowsum(W * (G @ V.T))` is one sum.
     """
 
     def __init__(self, seed, product_bits):
@@ -64,13 +64,18 @@ class _RoundingAtRandom(TorchDispatchMode):
         hashed = exact.view(torch.int64)
         for _ in range(2):
             hashed = (hashed ^ hashed >> 31) * (self._rng.getrandbits(62) | 1)
-        if op.overloadpacket in _SUMS:  # in any order, in f32
-            exact = exact + self._error_of_sum(op, args, kwargs, exact) * (hashed << 8).double() / 2**63
+        if (error := self._error_before_rounding(op, args, kwargs, exact)) is not None:
+            exact = exact + error.nan_to_num(0, 0) * (hashed << 8).double() / 2**63
             result = exact.to(result.dtype)
         other = result.nextafter(torch.where(exact > result, torch.inf, -torch.inf).to(result.dtype))
         return torch.where(
             (hashed < 0) & (result != exact) & (result != 0) & result.isfinite(), other, result
         )
+
+    def _error_before_rounding(self, op, args, kwargs, exact):
+        if op is aten.exp.default:  # as `exp2(x * log2(e))`
+            return exact * args[0].abs() * 2.0 ** -(_F32_BITS + 1)
+        return self._error_of_sum(op, args, kwargs, exact) if op.overloadpacket in _SUMS else None
 
     def _error_of_sum(self, op, args, kwargs, exact):
         first, *rest = (arg.abs() if _is_float(arg) else arg for arg in args)
