@@ -7,7 +7,11 @@ from functools import cached_property
 
 from tilewright.codegen.program import Program, generate
 from tilewright.compiler.assumptions import Assumptions
-from tilewright.compiler.autodiff.annotations import prepare_to_differentiate, without_annotations
+from tilewright.compiler.autodiff.annotations import (
+    is_annotation,
+    prepare_to_differentiate,
+    without_annotations,
+)
 from tilewright.compiler.autodiff.custom import without_customs
 from tilewright.compiler.collector import collector_paused
 from tilewright.compiler.diagnostics import CompileError, Source, located
@@ -64,6 +68,12 @@ class Compilation:
         self._annotated = self.module if function is self.function else _module_of(function), function
         self._sources = [Source("", print_op(function))]
         return self
+
+    @property
+    def written(self) -> Function:
+        """`original`, with the calls that state its gradients."""
+        module, entry = self._annotated
+        return entry if any(map(is_annotation, module.functions)) else self.original
 
     @cached_property
     def is_transformed(self) -> bool:

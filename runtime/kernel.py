@@ -166,7 +166,8 @@ class Kernel:
     def reference(self, *args: Any) -> Any:
         """What the program means: its IR as written, evaluated with torch ops that autograd can follow."""
         values = checked_arguments(self.function, args)
-        return self._returned(evaluate(self.function, values, device_of(values)))
+        function = self.compilation.written if differentiated(values) else self.function
+        return self._returned(evaluate(function, values, device_of(values)))
 
     def check(self, *args: Any) -> Any:
         """Call the kernel, and raise `tw.Error`, naming the worst element, if `reference` disagrees."""

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from tilewright.compiler.autodiff.annotations import is_annotation
 from tilewright.compiler.diagnostics import ExecutionError
 from tilewright.compiler.ir.core import Block, Index, Op, Use, Value
 from tilewright.compiler.ir.ops import Forall, Structured, has_effects
@@ -22,6 +23,7 @@ from tilewright.compiler.syntax.module import lookup
 from tilewright.runtime.reference.arithmetic import dtype_of
 from tilewright.runtime.reference.last_uses import is_last_use
 from tilewright.runtime.reference.rounding import Rounding
+from tilewright.runtime.reference.stated_gradients import annotated
 
 T = TypeVar("T")
 Handler = Callable[["Frame", Any, Sequence[Tensor]], Sequence[Tensor]]
@@ -167,7 +169,9 @@ class Frame:
         values.update(zip(code.block.args, args, strict=True))
         for op, finished in code.steps:
             operands = [values[operand] for operand in op.operands]
-            if op.name == "func.call":
+            if op.name == "func.call" and is_annotation(callee := lookup(op, op.attrs["callee"])):
+                results: Sequence[Tensor] = [annotated(callee, operands, replace(self, values={}).run)]
+            elif op.name == "func.call":
                 self.hand_over(op, (body := _body_called_by(op)).args)
                 results = yield replace(self, values={})._running(body, operands)
                 self.hand_over(body.terminator, op.results)

@@ -135,6 +135,7 @@ def test_the_gradient_is_torchs(name, device):
     kernel = exported(FUNCTIONS[name], x)
     torch.testing.assert_close(kernel(x), FUNCTIONS[name](x.clone().requires_grad_()))
     assert_same_gradients(kernel, [x], FUNCTIONS[name])
+    assert_same_gradients(kernel.reference, [x], FUNCTIONS[name])
 
 
 @pytest.mark.parametrize("name", ["kinks", "norms", "reversal"])
