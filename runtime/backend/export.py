@@ -18,7 +18,7 @@ from tilewright.compiler.diagnostics import CompileError
 from tilewright.compiler.syntax.module import Module
 from tilewright.compiler.syntax.parser import parse
 from tilewright.runtime.backend.dynamic_sizes import Dynamic, Examples
-from tilewright.runtime.backend.exporting.recorder import Recorder, Unfollowed
+from tilewright.runtime.backend.exporting.recorder import DataKept, Recorder, Unfollowed
 from tilewright.runtime.backend.exporting.rules import Rule
 from tilewright.runtime.backend.exporting.state import state_restored
 from tilewright.runtime.backend.exporting.tracing import first_line, functional, trace
@@ -88,7 +88,7 @@ class _Export:
             floats = [tensor.requires_grad_(requires_grad) for tensor in tensors if _is_float(tensor)]
             refused = Rule("refused", tuple(range(1, len(floats) + 1)), refusal=refusal)
             recorder.start(() if refusal else tensors, mode and mode.tracer)
-            with recorder, torch.set_grad_enabled(requires_grad):
+            with DataKept(self.name), recorder, torch.set_grad_enabled(requires_grad):
                 returned = self.function(*(next(given) if torch.is_tensor(arg) else arg for arg in self.args))
                 results = [leaf for leaf in tree_leaves(returned) if leaf is not None]
                 if requires_grad and not refusal:  # to return a tensor is to read it
@@ -102,7 +102,7 @@ class _Export:
                     n for tensor in inputs for n in tensor.shape if isinstance(n, torch.SymInt)
                 ]
                 recorder.settle(module.graph, sizes)
-            return functional(module, [tensor.detach() for tensor in inputs], always=True)
+            return functional(module, [tensor.detach() for tensor in inputs])
         except RuntimeError as error:
             raise CompileError(f"cannot trace {self.name}: {first_line(error)}") from error
 

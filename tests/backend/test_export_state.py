@@ -90,6 +90,18 @@ def test_a_write_to_a_held_tensor_is_refused_before_it_happens(write):
     assert (held.tolist(), held._version) == ([1, 1, 1], 0)
 
 
+def test_an_assignment_to_data_is_refused_before_it_happens():
+    weight, other = torch.nn.Parameter(torch.ones(3)), torch.zeros(3)
+
+    def function(x):
+        weight.data = other
+        return x * weight
+
+    with pytest.raises(tw.CompileError, match=r"assigns to a tensor's \.data"):
+        tw.export(function, torch.ones(3))
+    assert weight.tolist() == [1, 1, 1]
+
+
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_the_callers_grad_mode_does_not_count(mode):
     with mode():

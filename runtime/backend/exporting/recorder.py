@@ -12,6 +12,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd.function import BackwardCFunction
 from torch.fx import Graph, Node
 from torch.fx.experimental.proxy_tensor import get_proxy_slot
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
@@ -21,6 +22,7 @@ from tilewright.runtime.backend.exporting.plain_ops import base_name, has_plain_
 from tilewright.runtime.backend.exporting.rules import WITH_GRADIENT, Rule, storage_of
 
 aten = torch.ops.aten
+_SET_DATA = vars(torch._C.TensorBase)["data"].__set__
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 Edge = tuple[Any, int]
 """Where autograd sends a tensor's gradient: a node and one of its inputs, or a leaf's identity."""
@@ -28,6 +30,19 @@ Edge = tuple[Any, int]
 
 class Unfollowed(Exception):
     """Autograd does something that marks on values cannot express."""
+
+
+class DataKept(TorchFunctionMode):
+    """Refuses `tensor.data = other`, which no tracer sees, and which would change a real tensor."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function == _SET_DATA:
+            help = "write `tensor.data.copy_(other)`"
+            raise CompileError(f"cannot export {self.name}, which assigns to a tensor's .data", help=help)
+        return function(*args, **kwargs or {})
 
 
 class Recorder(TorchDispatchMode):

@@ -8,12 +8,14 @@ import operator
 import sys
 import threading
 import types
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
 import torch
+
+from tilewright.compiler.collector import collector_paused
 
 _LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "sympy", "triton", "tilewright"}
 _PLAIN_HOLDERS = (torch.nn.Module, torch.Tensor, types.SimpleNamespace, threading.local)
@@ -24,6 +26,7 @@ _WRAPPERS = (
     *(types.MethodType, types.BuiltinMethodType, staticmethod, classmethod),
     *(partial, property, functools.cached_property),
 )
+_CONSTRUCTION = ("__init__", "__new__", "__post_init__", "__init_subclass__", "__repr__")
 _ABSENT = object()
 
 
@@ -48,8 +51,11 @@ def _names_in(code: types.CodeType) -> set[str]:
 
 
 class _Snapshot:
+    @collector_paused
     def __init__(self, roots: Iterable[object]) -> None:
         self.restorers: list[Callable[[], object]] = []
+        self._names = {"forward", "backward", "setup_context"}  # that the code uses
+        self._methods: dict[str, list[object]] = defaultdict(list)  # which wait for their name to be used
         seen, pending = dict[int, object](), list(roots)
         while pending:
             if type(each := pending.pop()) not in _ATOMS and id(each) not in seen:
@@ -78,7 +84,7 @@ class _Snapshot:
             yield holder.__wrapped__
         elif issubclass(kind, type) and not _is_library(holder.__module__):
             self.restorers.append(partial(_restore_class, holder, before := dict(vars(holder))))
-            yield from (*holder.__bases__, *(v for name, v in before.items() if name != "__annotations__"))
+            yield from (*holder.__bases__, *self._members(before))
         elif issubclass(kind, torch.Tensor) and holder.is_leaf:
             yield from self._attributes(holder, ["grad", "requires_grad"])
         elif _is_library(kind.__module__):
@@ -87,6 +93,16 @@ class _Snapshot:
             slots = (n for base in kind.__mro__[:-1] for n, v in vars(base).items() if _is_slot(base, v))
             yield from self._attributes(holder, () if _is_library(kind.__module__) else slots)
             yield from (kind, getattr(holder, "__dict__", None) if kind.__dictoffset__ else None)
+
+    def _members(self, members: Mapping[str, object]) -> Iterator[object]:
+        """Of a class. Most methods of a large framework are never called, and would lead to all of it."""
+        for name, member in members.items():
+            is_method = issubclass(type(member), (types.FunctionType, *_WRAPPERS))
+            is_implicit = name.startswith("__") and name not in _CONSTRUCTION
+            if is_method and not is_implicit and name not in self._names:
+                self._methods[name].append(member)
+            elif name != "__annotations__":
+                yield member
 
     def _function(self, function: types.FunctionType) -> Iterator[object]:
         yield from (
@@ -98,6 +114,8 @@ class _Snapshot:
             return
         yield from (function.__defaults__, function.__kwdefaults__, vars(function))
         names, scopes = _names_in(function.__code__), [function.__globals__]
+        self._names |= names
+        yield from (method for name in names for method in self._methods.pop(name, ()))
         for scope in scopes:
             before = {name: scope.get(name, _ABSENT) for name in names}
             if not _is_library(scope.get("__name__")):

@@ -20,9 +20,9 @@ def trace(function: Callable[..., Any], inputs: Sequence[Any]) -> GraphModule:
     return make_fx(lambda *args: function(*args), table, tracing_mode="symbolic", **options)(*inputs)
 
 
-def functional(module: GraphModule, inputs: Sequence[Any], always: bool = False) -> GraphModule:
+def functional(module: GraphModule, inputs: Sequence[Any]) -> GraphModule:
     """Without writes. Decomposing can bring in-place ops of its own, and functionalising ops to decompose."""
-    if always or any(map(writes_in_place, module.graph.nodes)):
+    if any(map(writes_in_place, module.graph.nodes)):
         module.recompile()
         with torch.no_grad():
             module = trace(torch.func.functionalize(module), inputs)
