@@ -63,11 +63,12 @@ def attempt(figures: Callable[[], _Figures]) -> _Figures | Row:
 
 
 def _planned(kernel: Kernel, args: list[torch.Tensor]) -> Row:
+    """Traffic leaves out re-reads, which nobody can count for Inductor's kernels or a library's."""
     report = kernel.explain(*args)
-    main = max(report.launches, key=lambda launch: launch.traffic_bytes)
+    main = max(report.launches, key=lambda launch: launch.touched_bytes)
     return {
         "launches": len(report.launches),
-        "traffic_bytes": report.traffic_bytes,
+        "traffic_bytes": sum(each.touched_bytes for each in report.launches),
         "least_bytes": report.least_bytes,
         "scratch_bytes": report.scratch_bytes,
         "programs": main.grid[0],
@@ -91,7 +92,7 @@ def _planned_by_backend(problem: Problem, args: list[torch.Tensor], target: str 
     return {
         "launches": len(ours) + len(kept),
         "left_to_torch": len(kept),
-        "traffic_bytes": sum(each.traffic_bytes for each in ours) + sum(op.traffic_bytes for op in kept),
+        "traffic_bytes": sum(each.touched_bytes for each in ours) + sum(op.traffic_bytes for op in kept),
         "spill_bytes": max((each.spill_bytes for each in ours), default=0),
     }
 

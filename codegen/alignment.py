@@ -11,7 +11,7 @@ from tilewright.codegen.loops import Lanes, LoopNests
 from tilewright.codegen.memory import BufferAccess, Memory
 from tilewright.codegen.runs import unaligned
 from tilewright.compiler.assumptions import VECTOR_BYTES, VECTOR_ELEMENTS
-from tilewright.compiler.ir.affine import ZERO, Call, Expr, Var, as_expr, maximum
+from tilewright.compiler.ir.affine import ZERO, Call, Expr, Var, as_expr, maximum, minimum
 from tilewright.compiler.ir.types import I32, I64
 
 _SHORTEST_ROW = 512  # below this, the ends cost more than the middle gains
@@ -68,6 +68,7 @@ class Alignment:
             )
             position = Var("ends", [0], [extent + 3 * vector])
             chosen = unaligned(indices.blocks, indices.blocks.select(is_head, before, after))
+            indices.definitions[position] = lane + (tail - head) * minimum(1, maximum(0, lane - head + 1))
             return indices.bind(position, chosen), EVERYWHERE
 
         if head != ZERO and not in_order:

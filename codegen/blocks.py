@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 
 from tilewright.codegen import scalars
 from tilewright.codegen.code import CodeBuilder
+from tilewright.codegen.facts import scalar_operations
 from tilewright.codegen.scalars import dtype_of
 from tilewright.compiler.ir.affine import Expr, Var
 from tilewright.compiler.ir.attributes import Scalar
@@ -144,16 +145,18 @@ class Blocks:
         return None
 
     def combine(self, name: str, left: BlockValue, right: BlockValue) -> BlockValue:
-        if name == "arith.addf" and (fused := self.multiply_add(left, right)):
-            return fused
-        operands = _plain(left, right) if SCALAR_OPS[name].literals else (left, right)
-        return self.apply(scalars.combine(name, left.type, "{0}", "{1}"), left.type, *operands)
+        if name != "arith.addf" or not (combined := self.multiply_add(left, right)):
+            operands = _plain(left, right) if SCALAR_OPS[name].literals else (left, right)
+            combined = self.apply(scalars.combine(name, left.type, "{0}", "{1}"), left.type, *operands)
+        self.code.describe(combined.text, scalar_operations(name, combined.type, lanes_in(combined.axes)))
+        return combined
 
     def reduce(self, name: str, block: BlockValue, reduced: Iterable[BlockAxis]) -> BlockValue:
         block = self.broadcast(block, union(block.axes, reduced := union(reduced)))
         for axis in reversed(reduced):
             text = scalars.reduce(name, block.type, block.text, block.axes.index(axis))
             block = self.define(text, tuple(a for a in block.axes if a != axis), block.type)
+            self.code.describe(block.text, scalar_operations(name, block.type, lanes_in((*block.axes, axis))))
         return block
 
     def variables(self, initial: Sequence[BlockValue], hint: str = "acc") -> list[BlockValue]:

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from enum import Flag, auto
 from typing import Any
 
+from tilewright.codegen.facts import Fact
 from tilewright.codegen.names import Identifiers
 
 _TOKEN = re.compile(r"§\d+§")  # strings from the input are escaped to ASCII, so none can hold one
@@ -55,6 +56,7 @@ class CodeBuilder:
         self._depths: dict[str, int] = {}
         self._hints: dict[str, str] = {}
         self._named: set[str] = set()
+        self._facts: dict[str, Fact] = {}
 
     def variable(self, hint: str, depth: int | None = None) -> str:
         token = f"§{len(self._hints)}§"
@@ -134,6 +136,24 @@ class CodeBuilder:
 
     def remember(self, key: Hashable, value: Any) -> None:
         self._scopes[-1].known[key] = value
+
+    def describe(self, subject: str, fact: Fact) -> None:
+        """Say what a statement does. `subject` is the variable that it defines, or else its text."""
+        self._facts.setdefault(subject, fact)
+
+    def described(self) -> list[tuple[list[Fact | None], Fact]]:
+        """The facts of the statements that are needed, each with the headers around it. Ask before `tidy`."""
+
+        def within(scope: _Scope, headers: list[Fact | None]) -> Iterator[tuple[list[Fact | None], Fact]]:
+            for statement in scope.statements:
+                fact = self._facts.get(statement.defines or statement.text)
+                if statement.scope:
+                    yield from within(statement.scope, [*headers, fact])
+                elif fact:
+                    yield headers, fact
+
+        _drop_unused(self._scopes[0], Counter())
+        return list(within(self._scopes[0], []))
 
     def tidy(self) -> set[str]:
         """Drop unused definitions and inline those used once. Returns the tokens that are still used."""

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from tilewright.codegen.blocks import BlockAxis, BlockValue, Mask, lanes_in, shape_of, union
 from tilewright.codegen.code import Kind
+from tilewright.codegen.facts import dot_operations
 from tilewright.codegen.loops import State
 from tilewright.codegen.reductions import At, ReductionEmitter
 from tilewright.codegen.storage import Storage
@@ -91,6 +92,9 @@ class DotReduction(ReductionEmitter):
             (total,) = state
             for left, right in list(itertools.product(lefts, rights))[:3]:  # low by low is below the last bit
                 dot = blocks.code.define(f"tl.dot({left}, {right}, {total.text}{options})", kind=Kind.DOT)
+                blocks.code.describe(
+                    dot, dot_operations(self.type, self.tf32, *map(lanes_in, (rows, columns, depth)))
+                )
                 total = BlockValue(dot, flat, type)
             return [total]
 

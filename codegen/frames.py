@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from tilewright.codegen import runs, scalars
-from tilewright.codegen.blocks import BlockValue, Mask, union
+from tilewright.codegen.blocks import BlockValue, Mask, lanes_in, union
 from tilewright.codegen.code import Kind
+from tilewright.codegen.facts import scalar_operations
 from tilewright.codegen.indices import EVERYWHERE, Indices, fits_32_bits, inside
 from tilewright.codegen.names import hint_for, located
 from tilewright.codegen.precision import Precision
@@ -80,6 +81,7 @@ class KernelFrame:
         elif op.name != "arith.constant" and not all(map(self._lift, op.results)):
             for result, block in zip(op.results, self._compute(op), strict=True):
                 self.values[result] = block
+                self.code.describe(block.text, scalar_operations(op.name, block.type, lanes_in(block.axes)))
                 if hint := hint_for(result, ""):
                     self.code.hint(block.text, hint)
 

@@ -69,6 +69,7 @@ class Indices:
         """`resolve` gives the unknowns that were not bound here; the uniform ones are kernel parameters."""
         self.blocks, self._resolve, self._is_uniform = blocks, resolve, is_uniform
         self._bound: dict[Var, BlockValue] = {}
+        self.definitions: dict[Var, Expr] = {}  # of bound unknowns, for counting the kernel's work
 
     def bind(self, unknown: Var, block: BlockValue) -> Expr:
         self._bound[unknown] = block

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from tilewright.codegen.blocks import Blocks, BlockValue, Mask
 from tilewright.codegen.code import CodeBuilder, Kind
 from tilewright.codegen.control import Statements
+from tilewright.codegen.facts import Header
 from tilewright.codegen.frames import Environment, KernelFrame
 from tilewright.codegen.indices import Indices, fits_32_bits
 from tilewright.codegen.loops import LoopNests
@@ -19,6 +20,7 @@ from tilewright.codegen.scalars import dtype_of
 from tilewright.codegen.signature import Argument, KernelSignature, Layout, Scratch
 from tilewright.codegen.storage import Storage
 from tilewright.codegen.tensors import NeedsMemory, Tensors
+from tilewright.codegen.work import describe_work, shortfalls_in
 from tilewright.compiler.analysis.bounds import simplify
 from tilewright.compiler.analysis.sizes import Shape, Sizes
 from tilewright.compiler.diagnostics import Span
@@ -27,6 +29,7 @@ from tilewright.compiler.ir.builder import Origin
 from tilewright.compiler.ir.core import Op, Value
 from tilewright.compiler.ir.types import I32, I64
 from tilewright.compiler.schedule.schedule import Dispatch
+from tilewright.compiler.schedule.work import Work
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,7 @@ class TritonKernel:
     fingerprint: str  # equal for kernels that differ only in names and comments
     dots: list[Op]  # the contractions that became `tl.dot`
     has_assert: bool
+    work: Work
 
     def source(self, name: str, summary: str) -> str:
         # The variant's assumptions are all that a kernel is specialised on.
@@ -92,8 +96,9 @@ class _Emitter:
     def emit(self) -> TritonKernel:
         trips = self.sizes.trip_counts(self.loop)
         with self._iterations(product(trips)) as (number, programs):
-            dots = self._emit_iteration(self._bind_grid(number, trips))
+            dots = self._emit_iteration(program := self._bind_grid(number, trips))
 
+        described = self.code.described()
         parameters = self.signature.parameters(self.code.tidy())
         parameters.sort(key=lambda p: (p.type is not None, p.argument in self.loop.results))
         tokens = [parameter.token for parameter in parameters]
@@ -108,8 +113,25 @@ class _Emitter:
         arguments = [parameter.argument for parameter in parameters]
         last_count = product(trips) + self.schedule.persistent_programs
         has_assert = self.code.has(Kind.ASSERT)
+        named, shortfalls = (
+            dict(zip(names, parameters, strict=True)),
+            shortfalls_in(self.loop, dots, self.surroundings.tf32),
+        )
+        work = describe_work(
+            self.loop, self.sizes, program, described, named, self.indices.definitions, shortfalls
+        )
         return TritonKernel(
-            declared, integers, lines, arguments, programs, last_count, options, fingerprint, dots, has_assert
+            declared,
+            integers,
+            lines,
+            arguments,
+            programs,
+            last_count,
+            options,
+            fingerprint,
+            dots,
+            has_assert,
+            work,
         )
 
     def _emit_iteration(self, program: Expr) -> list[Op]:
@@ -130,6 +152,7 @@ class _Emitter:
         number, end = self.code.variable("iteration"), self.indices.value(count, I32).text
         # Flattened, the loop loads an iteration's first operands while the last one ends.
         header = f"for {number} in tl.range({first.text}, {end}, {programs}, flatten=True):"
+        self.code.describe(header, Header.PERSISTENT)
         with self.code.nested(header, [number]):
             yield BlockValue(number, (), I32), simplify(minimum(count, programs))
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from tilewright.codegen.blocks import BlockAxis, BlockValue
+from tilewright.codegen.facts import Counting
 from tilewright.codegen.indices import Indices, fits_32_bits
 from tilewright.compiler.analysis.footprint import UNBOUNDED, estimate, padded
 from tilewright.compiler.ir.affine import ONE, ZERO, Call, Expr, Var
@@ -133,4 +134,5 @@ class LoopNests:
         call = (
             f"tl.range({', '.join(shown)}, num_stages={stages})" if stages else f"range({', '.join(shown)})"
         )
-        return f"for {token} in {call}:", [token, *(variable.text for variable in state)]
+        self.code.describe(header := f"for {token} in {call}:", Counting(counter, lower, upper, step))
+        return header, [token, *(variable.text for variable in state)]

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tilewright.codegen.blocks import BlockAxis, BlockValue, Mask, union
+from tilewright.codegen.facts import Moving
 from tilewright.codegen.indices import NOWHERE, Indices, fits_32_bits, inside
 from tilewright.codegen.vectors import Alternate, lanes_along, to_whole_vectors
 from tilewright.compiler.analysis.bounds import simplify
@@ -118,6 +119,7 @@ class Memory:
         zero = "0.0" if buffer.element.is_float else "0"
         text = f"tl.load({address.text}{guard}{f', other={zero}' if guard else ''}{self._policy(buffer)})"
         token = self.code.define(text, buffer.name, pinned=buffer.is_written)
+        self.code.describe(token, _moving(buffer, indices, address, mask | bounds, is_store=False))
         return BlockValue(token, address.axes, buffer.element, zero_outside=mask)
 
     def store(
@@ -130,7 +132,9 @@ class Memory:
         # With a stride of zero, several lanes write one address.
         address, guard = self._guard(self.blocks.broadcast(address, union(address.axes, value.axes)), mask)
         stored = self.blocks.cast(value, buffer.element).along(address.axes)
-        self.code.do(f"tl.store({address.text}, {stored}{guard}{self._policy(buffer)})", comment)
+        text = f"tl.store({address.text}, {stored}{guard}{self._policy(buffer)})"
+        self.code.do(text, comment)
+        self.code.describe(text, _moving(buffer, indices, address, mask, is_store=True))
 
     def barrier(self) -> None:
         """Orders this program's accesses to memory, across its threads."""
@@ -189,6 +193,13 @@ class Memory:
         if len(terms) == 1 and len(terms[0][0]) == 1 and terms[0][1] == 1:
             return self.indices.block(terms[0][0][0])
         return self.indices.sum_of_products(terms, type, hint="offsets")
+
+
+def _moving(
+    buffer: Buffer, indices: Sequence[Expr], address: BlockValue, mask: Mask, is_store: bool
+) -> Moving:
+    lanes = tuple((axis, axis.size) for axis in address.axes)
+    return Moving(buffer.pointer, is_store, lanes, tuple(indices), buffer.strides, mask)
 
 
 def _locate(place: Place, indices: Sequence[Expr], mask: Mask) -> tuple[Buffer, Sequence[Expr], Mask]:

@@ -21,12 +21,14 @@ from tilewright.compiler.ir.core import Value
 from tilewright.compiler.ir.ops import Forall
 from tilewright.compiler.pipeline import Lowered
 from tilewright.compiler.schedule.schedule import Dispatch
+from tilewright.compiler.schedule.work import Work
 
 
 @dataclass(frozen=True)
 class KernelSource:
     source: str
     dispatch: Dispatch  # the first of those that it serves
+    work: Work
     dots: list[Span | None]  # where each contraction that became `tl.dot` stands in the source
     has_assert: bool
 
@@ -102,6 +104,7 @@ class _Generator:
             self.kernels[name] = KernelSource(
                 kernel.source(name, _summary(dispatch)),
                 dispatch,
+                kernel.work,
                 [op.span for op in kernel.dots],
                 kernel.has_assert,
             )

@@ -32,6 +32,7 @@ from tilewright.runtime.compilation import Compilation, known_target
 from tilewright.runtime.launch import Host, target_of
 from tilewright.runtime.operators import operator_of
 from tilewright.runtime.reference import evaluate
+from tilewright.runtime.rehearsal import Rehearsal
 from tilewright.runtime.report import Report, explain, kernel_calls
 from tilewright.runtime.threads import new_lock
 from tilewright.runtime.triton_api import KernelCall
@@ -182,6 +183,11 @@ class Kernel:
         model = self._variants.model_for_report(request)
         loaded, refusals = self._variants.get(request.assumptions, model)
         return explain(self.function.symbol, loaded, request.args, request.target, model, refusals)
+
+    def rehearse(self, args: Sequence[Any], target: str | None = None) -> Rehearsal:
+        """A dry run of a call under the model's first pick, for which Triton compiles nothing."""
+        request = self._request(checked_arguments(self.function, args, runs=False), target)
+        return Rehearsal(self._variants.get(request.assumptions, request.target).loaded, request.args)
 
     def kernel_calls(self, args: Sequence[Any], target: Target) -> list[KernelCall]:
         """What a first call on `target` would hand to Triton, for those who compile many kernels at once."""

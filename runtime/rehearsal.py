@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +11,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from tilewright.runtime.launch import Launcher, LoadedProgram
 from tilewright.runtime.triton_api import JitFunction, KernelCall
+
+EARLY_LAUNCHES = 2000  # a limit for rehearsals: a loop on the host may be as long as an argument says
 
 _META = torch.device("meta")
 _ALIGNMENT = 16
@@ -24,10 +27,6 @@ class Step(NamedTuple):
     @property
     def tensors(self) -> list[torch.Tensor]:
         return _tensors(self.args)
-
-    @property
-    def traffic_bytes(self) -> int:
-        return sum({(t.untyped_storage(), t.storage_offset()): _footprint(t) for t in self.tensors}.values())
 
 
 class _Enough(Exception):
@@ -53,13 +52,21 @@ class Rehearsal:
 
     @property
     def least_bytes(self) -> int:
-        return sum(map(_footprint, self._edges))
+        return sum(map(distinct_bytes, self._edges))
 
     @property
-    def scratch_bytes(self) -> int:
+    def argument_bytes(self) -> int:
+        return sum(map(distinct_bytes, _tensors(self.args)))
+
+    @property
+    def scratch(self) -> list[tuple[torch.Tensor, str]]:
+        """What is allocated besides the results, each with the kernel that is first given it."""
         given = {*(tensor.untyped_storage() for tensor in self._edges), *self.constants}
-        used = {tensor.untyped_storage() for step in self.steps for tensor in step.tensors}
-        return sum(storage.nbytes() for storage in used - given)
+        used: dict[torch.UntypedStorage, tuple[torch.Tensor, str]] = {}
+        for step in self.steps:
+            for tensor in step.tensors:
+                used.setdefault(tensor.untyped_storage(), (tensor, step.kernel))
+        return [first for storage, first in used.items() if storage not in given]
 
     def _run(self, args: Sequence[Any]) -> Sequence[Any]:
         """The results, or none if it was cut short."""
@@ -105,18 +112,24 @@ def _tensors(values: Sequence[Any]) -> list[torch.Tensor]:
     return [value for value in values if isinstance(value, torch.Tensor)]
 
 
-def _extent(tensor: torch.Tensor) -> int:
+def span_of(tensor: torch.Tensor) -> int:
     """The elements from a tensor's first to its last, in memory."""
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return last + 1 if tensor.numel() else 0
 
 
-def _footprint(tensor: torch.Tensor) -> int:
-    return min(tensor.numel(), _extent(tensor)) * tensor.itemsize
+def distinct_elements(tensor: torch.Tensor) -> int:
+    """Fewer than it has, if it is broadcast or its dimensions overlap."""
+    moving = (size for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride or not size)
+    return min(math.prod(moving), span_of(tensor))
+
+
+def distinct_bytes(tensor: torch.Tensor) -> int:
+    return distinct_elements(tensor) * tensor.itemsize
 
 
 def _meta_twin(tensor: torch.Tensor) -> torch.Tensor:
     """A tensor with the same sizes, strides and alignment, and no memory."""
     offset = tensor.data_ptr() % _ALIGNMENT // tensor.itemsize
-    storage = torch.empty(offset + _extent(tensor), dtype=tensor.dtype, device=_META)
+    storage = torch.empty(offset + span_of(tensor), dtype=tensor.dtype, device=_META)
     return storage.as_strided(tensor.shape, tensor.stride(), offset)

@@ -4,28 +4,39 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from tilewright.compiler.diagnostics import Refusal
+from tilewright.compiler.schedule.cost import Bound, Counts, cost_of
 from tilewright.compiler.schedule.target import TENSOR_MEMORY_COLUMNS, Target
+from tilewright.compiler.schedule.work import Shortfall
 from tilewright.runtime import triton_api
+from tilewright.runtime.allocations import intermediates_of, oversized, peak_bytes_of
+from tilewright.runtime.counts import Usage, count_launches
 from tilewright.runtime.launch import LoadedProgram
-from tilewright.runtime.rehearsal import Rehearsal
-
-_EARLY_LAUNCHES = 2000  # a loop on the host may be as long as an argument says
+from tilewright.runtime.rehearsal import EARLY_LAUNCHES, Rehearsal
+from tilewright.runtime.report_text import (
+    counted,
+    describe_bound,
+    describe_operations,
+    describe_passes,
+    describe_schedule,
+    describe_widths,
+    format_bytes,
+)
 
 
 @dataclass(frozen=True)
-class Launch:
+class CompiledLaunch:
+    """A launch, and what Triton made of its kernel."""
+
     name: str
     grid: tuple[int, ...]
     num_warps: int
     ops: tuple[str, ...]  # what was fused into the kernel
     schedule: Mapping[str, Any]
-    traffic_bytes: int  # a model: each buffer that the kernel is given is moved once
     registers: int  # per thread
     spill_bytes: int  # per thread
     shared_bytes: int  # per program
@@ -43,14 +54,52 @@ class Launch:
 
 
 @dataclass(frozen=True)
+class Launch(CompiledLaunch):
+    """A launch, with the counts of its work."""
+
+    counts: Counts
+    bound: Bound  # the highest floor of the cost model
+
+    @property
+    def traffic_bytes(self) -> int:
+        return self.counts.traffic_bytes
+
+    @property
+    def touched_bytes(self) -> int:
+        return self.counts.touched_bytes
+
+    @property
+    def passes(self) -> float:
+        """How often a program reads its part of the largest buffer that the launch reads."""
+        loads = (buffer for buffer in self.counts.buffers if not buffer.is_store)
+        return max(((buffer.touched_bytes, buffer.passes) for buffer in loads), default=(0, 0))[1]
+
+    @property
+    def tensor_core_operations(self) -> int:
+        return sum(self.counts.tensor_core_operations.values())
+
+    @property
+    def scalar_operations(self) -> int:
+        return sum(n for unit, n in self.counts.scalar_operations.items() if unit != "special")
+
+    def to_json(self) -> dict[str, Any]:
+        """Plain data. The assembly is left out."""
+        totals = ("traffic_bytes", "touched_bytes", "passes", "tensor_core_operations", "scalar_operations")
+        fields = {key: value for key, value in dataclasses.asdict(self).items() if key != "ptx"}
+        return fields | {name: getattr(self, name) for name in totals}
+
+
+@dataclass(frozen=True)
 class Report:
     function: str
     target: Target
     model: Target  # what the schedules were chosen for: another than the target after a fallback or tuning
     launches: list[Launch]
     scratch_bytes: int  # allocated besides the results
+    peak_bytes: int  # the most that is held at once besides the arguments
     least_bytes: int  # the arguments and the results
     refusals: list[Refusal]  # the fusions that were not made, and why
+    warnings: list[str]
     approximate: bool  # the host reads values that kernels compute, and 1 was taken for each
 
     @property
@@ -68,10 +117,12 @@ class Report:
             "function": self.function,
             "target": self.target.name,
             "adjustments": self.adjustments,
-            "launches": [{k: v for k, v in vars(launch).items() if k != "ptx"} for launch in self.launches],
+            "launches": [launch.to_json() for launch in self.launches],
             "traffic_bytes": self.traffic_bytes,
             "least_bytes": self.least_bytes,
             "scratch_bytes": self.scratch_bytes,
+            "peak_bytes": self.peak_bytes,
+            "warnings": self.warnings,
             "refusals": [{"reason": r.reason, "at": r.at and str(r.at)} for r in self.refusals],
             "approximate": self.approximate,
         }
@@ -80,12 +131,13 @@ class Report:
         return "\n".join(self._lines())
 
     def _lines(self) -> Iterator[str]:
-        count = len(self.launches)
-        yield f"@{self.function} on {self.target.name}: {count} launch{'' if count == 1 else 'es'}"
+        yield f"@{self.function} on {self.target.name}: {counted(len(self.launches), 'launch')}"
         yield (
             f"modelled traffic {format_bytes(self.traffic_bytes)}, for {format_bytes(self.least_bytes)} "
             f"of arguments and results; scratch {format_bytes(self.scratch_bytes)}"
         )
+        yield f"at most {format_bytes(self.peak_bytes)} held at once besides the arguments"
+        yield from (f"warning: {warning}" for warning in self.warnings)
         if self.adjustments:
             changes = ", ".join(f"{key}={value}" for key, value in self.adjustments.items())
             yield f"not the model's first pick: scheduled with {changes}"
@@ -103,31 +155,30 @@ class Report:
 
 
 def _describe(launch: Launch, target: Target) -> Iterator[str]:
-    def widths(sizes: Sequence[int]) -> str:
-        return f"{'/'.join(map(str, reversed(sizes)))} B" if sizes else "none"
-
-    memory = format_bytes(launch.shared_bytes)
+    counts, memory = launch.counts, format_bytes(launch.shared_bytes)
     if launch.tensor_memory_columns:
         memory += f", and {launch.tensor_memory_columns} columns of tensor memory"
     rows = {
         "fused": launch.ops,
-        "schedule": [", ".join(f"{key}={value}" for key, value in launch.schedule.items())],
+        "schedule": [describe_schedule(launch.schedule, launch.tensor_core_operations > 0)],
         "grid": [
-            f"{math.prod(launch.grid)} programs of {launch.num_warps} warp{'s' * (launch.num_warps > 1)}"
+            f"{counted(counts.programs, 'program')} of {counted(launch.num_warps, 'warp')}; "
+            f"a multiprocessor holds {counts.resident_programs} at once"
         ],
-        "traffic": [format_bytes(launch.traffic_bytes)],
-        "accesses": [f"loads {widths(launch.load_widths)}, stores {widths(launch.store_widths)}"],
+        "traffic": [format_bytes(launch.traffic_bytes), *describe_passes(counts.buffers)],
+        "operations": list(describe_operations(counts)),
+        "bound by": [describe_bound(launch.bound, counts, target)],
+        "accesses": [
+            f"loads {describe_widths(launch.load_widths)}, stores {describe_widths(launch.store_widths)}"
+        ],
         "registers": [f"{launch.registers} a thread, {format_bytes(launch.spill_bytes)} spilled"],
         "shared": [memory if launch.fits(target) else f"{memory} (more than the target has)"],
     }
+    if not counts.is_exact:
+        rows["caveat"] = ["tensor contents decide how often a loop or a branch runs, so the counts are rough"]
     for label, lines in rows.items():
         for shown, line in zip(itertools.chain([label], itertools.repeat("")), lines, strict=False):
             yield f"  {shown:<10} {line}"
-
-
-def format_bytes(count: int) -> str:
-    power = min(3, max(0, count.bit_length() - 1) // 10)
-    return f"{count / 1024**power:.1f} {'KMG'[power - 1]}iB" if power else f"{count} B"
 
 
 def explain(
@@ -143,25 +194,48 @@ def explain(
         function=symbol,
         target=target,
         model=model,
-        launches=_launches(rehearsal, target),
-        scratch_bytes=rehearsal.scratch_bytes,
+        launches=_counted_launches(rehearsal, target),
+        scratch_bytes=sum(each.nbytes for each in intermediates_of(rehearsal)),
+        peak_bytes=peak_bytes_of(rehearsal),
         least_bytes=rehearsal.least_bytes,
         refusals=list(dict.fromkeys(refusals)),
+        warnings=list(_warnings(rehearsal)),
         approximate=rehearsal.approximate,
     )
 
 
-def early_launches(loaded: LoadedProgram, args: Sequence[Any], target: Target) -> list[Launch]:
+def early_launches(loaded: LoadedProgram, args: Sequence[Any], target: Target) -> list[CompiledLaunch]:
     """The launches of a call, as far as they are quick to find."""
-    return _launches(Rehearsal(loaded, args, _EARLY_LAUNCHES), target)
+    return _launches(Rehearsal(loaded, args, EARLY_LAUNCHES), target)
 
 
 def kernel_calls(loaded: LoadedProgram, args: Sequence[Any]) -> list[triton_api.KernelCall]:
     """What `early_launches` would compile."""
-    return list(Rehearsal(loaded, args, _EARLY_LAUNCHES).calls.values())
+    return list(Rehearsal(loaded, args, EARLY_LAUNCHES).calls.values())
 
 
-def _launches(rehearsal: Rehearsal, target: Target) -> list[Launch]:
+def missing_tensor_cores(rehearsal: Rehearsal) -> Iterator[tuple[str, Shortfall]]:
+    """Each contraction of a call that gets no tensor cores, after the name of its kernel."""
+    for name in rehearsal.calls:
+        yield from ((name, each) for each in rehearsal.loaded.program.kernels[name].work.shortfalls)
+
+
+def _warnings(rehearsal: Rehearsal) -> Iterator[str]:
+    yield from oversized(intermediates_of(rehearsal), rehearsal.argument_bytes)
+    for kernel, (name, reason) in missing_tensor_cores(rehearsal):
+        yield f"the contraction {name} in {kernel} gets no tensor cores: {reason}"
+
+
+def _counted_launches(rehearsal: Rehearsal, target: Target) -> list[Launch]:
+    launches = _launches(rehearsal, target)
+    usage = {launch.name: Usage(launch.registers, launch.shared_bytes) for launch in launches}
+    return [
+        Launch(**vars(launch), counts=counts, bound=cost_of(counts, target).bound)
+        for launch, counts in zip(launches, count_launches(rehearsal, target, usage), strict=True)
+    ]
+
+
+def _launches(rehearsal: Rehearsal, target: Target) -> list[CompiledLaunch]:
     binaries = triton_api.compile_all(list(rehearsal.calls.values()), target)
     facts: dict[str, dict[str, Any]] = {}
     for name, compiled in zip(rehearsal.calls, binaries, strict=True):
@@ -174,7 +248,4 @@ def _launches(rehearsal: Rehearsal, target: Target) -> list[Launch]:
             "ptx": triton_api.assembly(compiled),
             **vars(triton_api.resources(compiled)),
         }
-    return [
-        Launch(step.kernel, (step.programs,), traffic_bytes=step.traffic_bytes, **facts[step.kernel])
-        for step in rehearsal.steps
-    ]
+    return [CompiledLaunch(step.kernel, (step.programs,), **facts[step.kernel]) for step in rehearsal.steps]

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tilewright.compiler.analysis.accuracy import pinned
+from tilewright.compiler.analysis.casts import CASTS
 from tilewright.compiler.analysis.reductions import combiners_of, loops_of
 from tilewright.compiler.ir.core import Value
 from tilewright.compiler.ir.ops import Structured
@@ -77,6 +78,19 @@ def contraction_of(op: Structured) -> Contraction | None:
         return None
     rows, columns = frozenset(left - right), frozenset(right - left)
     return Contraction(factors[0], factors[1], rows, columns, is_repeated=pinned(op) is not None)
+
+
+def matrix_product_type(op: Structured) -> ScalarType | None:
+    """The type of the products, if `op` sums those of two matrices, whether or not `tl.dot` could."""
+    for combiner in (combiners_of(op) if op.reduction_loops else None) or ():
+        term = combiner.term
+        while cast := term.defined_by(*CASTS, "arith.extsi", "arith.extui"):
+            term = cast.operands[0]
+        if product := term.defined_by(_PRODUCTS.get(combiner.name, "")):
+            left, right = (loops_of(op, factor) - set(op.reduction_loops) for factor in product.operands)
+            if left - right and right - left:
+                return term.element
+    return None
 
 
 def follows_contraction(op: Structured) -> bool:

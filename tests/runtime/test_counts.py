@@ -1,0 +1,171 @@
+"""The counts of a launch: against what the interpreter really does, and at sizes that outgrow the cache."""
+
+import dataclasses
+import pickle
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from triton.runtime.interpreter import InterpreterBuilder
+
+import tilewright as tw
+from tests.support.programs import SOFTMAX
+from tilewright.compiler.schedule.cost import cost_of
+from tilewright.compiler.schedule.target import target_named
+from tilewright.runtime import interpreter, triton_api
+from tilewright.runtime.counts import count_launches, launch_costs
+from tilewright.runtime.kernel import Kernel
+
+H100, BF16, MIB = target_named("sm_90"), torch.bfloat16, 2**20
+
+
+def meta(*shape, dtype=torch.float32):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def counts_of(function, *args, target="sm_90"):
+    kernel = tw.compile(tw.export(function, *args))
+    return count_launches(kernel.rehearse(args, target), target_named(target), {})
+
+
+def causal_attention(q, k, v):
+    future = torch.ones(q.shape[-2], k.shape[-2], dtype=torch.bool, device=q.device).triu(1)
+    return (q @ k.mT).masked_fill(future, -torch.inf).softmax(-1) @ v
+
+
+def observed(kernel, args):
+    """The bytes that the interpreter loads and stores, and the operations of its dots."""
+    seen = {"loads": 0, "stores": 0, "dots": 0}
+    load, store = InterpreterBuilder.create_masked_load, InterpreterBuilder.create_masked_store
+    dot = interpreter.arithmetic.add_product
+
+    def count(kind, pointers, mask):
+        size = max(1, pointers.get_element_ty().primitive_bitwidth // 8)
+        seen[kind] += int(np.broadcast_to(mask.data, pointers.data.shape).sum()) * size
+
+    def loading(self, pointers, mask, *rest, **hints):
+        count("loads", pointers, mask)
+        return load(self, pointers, mask, *rest, **hints)
+
+    def storing(self, pointers, value, mask, *rest, **hints):
+        count("stores", pointers, mask)
+        return store(self, pointers, value, mask, *rest, **hints)
+
+    def multiplying(total, left, right):
+        seen["dots"] += 2 * left.size * right.shape[-1]
+        return dot(total, left, right)
+
+    with (
+        patch.multiple(InterpreterBuilder, create_masked_load=loading, create_masked_store=storing),
+        patch.object(interpreter.arithmetic, "add_product", multiplying),
+    ):
+        kernel(*args)
+    return seen
+
+
+def normal(*shape, dtype=torch.float32):
+    return torch.randn(shape).to(dtype)
+
+
+CASES = {
+    "long rows": (lambda x: x.softmax(-1), lambda: [normal(5, 700)]),
+    "odd rows": (lambda x: x.softmax(-1), lambda: [normal(5, 333, dtype=torch.float16)]),
+    "split sum": (lambda x: x.sum(0), lambda: [normal(300, 7)]),
+    "broadcast": (lambda x, b: x.T + b, lambda: [normal(19, 23), normal(19)]),
+    "pad and slice": (lambda x: F.pad(x[:, 3:20:2], (2, 1)), lambda: [normal(9, 30)]),
+    "gather": (lambda table, ids: table[ids] * 2, lambda: [normal(50, 24), torch.randint(50, (11,))]),
+    "scan": (lambda x: x.cumsum(1), lambda: [normal(3, 500)]),
+    "argmax": (lambda x: x.argmax(1), lambda: [normal(3, 301)]),
+    "window": (lambda x: F.avg_pool2d(x, 3, 2), lambda: [normal(1, 2, 13, 11)]),
+    "matmul": (torch.mm, lambda: [normal(40, 70, dtype=BF16), normal(70, 50, dtype=BF16)]),
+    "causal attention": (causal_attention, lambda: [normal(2, 90, 16, dtype=BF16) for _ in "qkv"]),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_counts_are_what_the_interpreter_does(case):
+    function, args = CASES[case][0], CASES[case][1]()
+    kernel = tw.compile(tw.export(function, *args), target="tiny")
+    launches = count_launches(kernel.rehearse(args), target_named("tiny"), {})
+    buffers = [buffer for counts in launches for buffer in counts.buffers]
+    assert observed(kernel, args) == {
+        "loads": sum(buffer.requested_bytes for buffer in buffers if not buffer.is_store),
+        "stores": sum(buffer.requested_bytes for buffer in buffers if buffer.is_store),
+        "dots": sum(n for counts in launches for n in counts.tensor_core_operations.values()),
+    }
+
+
+def test_a_second_pass_is_free_only_while_the_rows_fit_in_the_cache():
+    (short,), (long,) = (
+        counts_of(lambda x: x.softmax(-1), meta(1024, n, dtype=BF16)) for n in (2**16, 2**23)
+    )
+    assert short.buffers[0].passes == long.buffers[0].passes == 2
+    assert short.traffic_bytes == short.touched_bytes == 2 * 128 * MIB
+    assert 1.45 < long.traffic_bytes / long.touched_bytes <= 1.5
+
+
+def test_a_gather_is_charged_for_what_it_touches():
+    ids = meta(512, dtype=torch.int64)
+    (rows,) = counts_of(lambda table, ids: table[ids], meta(100_000, 1024, dtype=BF16), ids)
+    assert rows.traffic_bytes == 2 * 512 * 1024 * 2 + ids.nbytes
+    (elements,) = counts_of(lambda table, ids: table[ids], meta(10**8), ids)
+    assert elements.traffic_bytes == 512 * (32 + 4) + ids.nbytes
+
+
+def test_a_slice_is_charged_for_its_part_and_a_column_for_its_sectors():
+    (part,) = counts_of(lambda x: x[:, 1024:2048] * 2, meta(4096, 8192))
+    assert part.traffic_bytes == 2 * 16 * MIB
+    (column,) = counts_of(lambda x: x[:, 5] * 2, meta(4096, 8192))
+    assert column.traffic_bytes == 4096 * (32 + 4)
+
+
+def test_a_matmul_reads_its_operands_again_once_they_outgrow_the_cache():
+    (small,), (large,) = (counts_of(torch.mm, *[meta(n, n, dtype=BF16) for _ in "ab"]) for n in (2048, 16384))
+    assert small.traffic_bytes == small.touched_bytes < small.requested_bytes / 4
+    assert 2 * large.touched_bytes < large.traffic_bytes < large.requested_bytes / 4
+    assert large.tensor_core_operations == {"bf16": 2 * 16384**3}
+
+
+def test_blocks_that_a_mask_skips_are_not_counted():
+    (counts,) = counts_of(causal_attention, *[meta(64, 8192, 64, dtype=BF16) for _ in "qkv"])
+    assert 0.5 < counts.tensor_core_operations["bf16"] / (4 * 64 * 8192**2 * 64) < 0.53
+    assert counts.traffic_bytes == 4 * 64 * MIB
+
+
+@pytest.mark.parametrize(
+    ("bound", "function", "args"),
+    [
+        ("memory", torch.relu, [meta(2**26)]),
+        ("launch", torch.relu, [meta(1000)]),
+        ("tensor cores", torch.mm, [meta(4096, 4096, dtype=BF16), meta(4096, 4096, dtype=BF16)]),
+        ("arithmetic", torch.mm, [meta(4096, 4096), meta(4096, 4096)]),
+    ],
+)
+def test_the_floor_that_binds(bound, function, args):
+    assert [cost_of(counts, H100).bound for counts in counts_of(function, *args)] == [bound]
+
+
+def test_the_same_work_in_too_few_programs_costs_more_and_is_bound_by_latency():
+    (counts,) = counts_of(torch.relu, meta(2**26))
+    starved = cost_of(dataclasses.replace(counts, programs=4), H100)
+    assert starved.bound == "latency"
+    assert starved.total > 4 * cost_of(counts, H100).total
+
+
+def test_costs_rank_tiles_and_need_no_compiler():
+    args = [meta(4096, 4096, dtype=BF16) for _ in "ab"]
+    text = tw.export(torch.mm, *args)
+    small_tiles = dataclasses.replace(H100, dot_tile=32)
+    with patch.object(triton_api, "compile_all", side_effect=AssertionError):
+        kernels = (Kernel(tw.compile(text).compilation, model) for model in (H100, small_tiles))
+        ((_, usual),), ((_, small),) = (launch_costs(k.rehearse(args).loaded, args, H100) for k in kernels)
+    assert 1.5 * usual.total < small.total
+
+
+def test_a_kernels_work_is_plain_data():
+    (kernel,) = tw.compile(SOFTMAX).rehearse([meta(1024, 2**17)]).loaded.program.kernels.values()
+    data = pickle.dumps(kernel.work)
+    assert pickle.loads(data) == kernel.work
+    assert b"tilewright.compiler.ir" not in data
