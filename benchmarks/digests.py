@@ -35,10 +35,10 @@ def are_the_same(timed: Sequence[Row], current: Sequence[Row]) -> bool:
 
 
 def _launches(kernel: Kernel, args: Sequence[Any]) -> Iterator[Row]:
-    assumptions, model = kernel.plan(*args)
-    definitions = Definitions(kernel.compilation.program(assumptions, model).source)
+    assumptions, planner = kernel.plan(*args)
+    definitions = Definitions(kernel.compilation.program(assumptions, planner).source)
     compiled = {}
-    for function, passed, options in kernel.kernel_calls(args, model):
+    for function, passed, options in kernel.kernel_calls(args, planner):
         name, types = function.__name__, [arg.dtype if torch.is_tensor(arg) else arg for arg in passed]
         compiled[name] = definitions.digest_of(name), types, sorted(options.items())
     for launch in kernel.explain(*args).launches:

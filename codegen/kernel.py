@@ -28,7 +28,7 @@ from tilewright.compiler.ir.affine import Expr, Var, minimum, product
 from tilewright.compiler.ir.builder import Origin
 from tilewright.compiler.ir.core import Op, Value
 from tilewright.compiler.ir.types import I32, I64
-from tilewright.compiler.schedule.schedule import Dispatch
+from tilewright.compiler.schedule.dispatches import Dispatch
 from tilewright.compiler.schedule.work import Work
 
 

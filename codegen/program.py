@@ -20,7 +20,7 @@ from tilewright.compiler.ir.attributes import Dense
 from tilewright.compiler.ir.core import Value
 from tilewright.compiler.ir.ops import Forall
 from tilewright.compiler.pipeline import Lowered
-from tilewright.compiler.schedule.schedule import Dispatch
+from tilewright.compiler.schedule.dispatches import Dispatch
 from tilewright.compiler.schedule.work import Work
 
 

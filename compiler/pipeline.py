@@ -1,108 +1,206 @@
-"""From a verified function to dispatches, for one class of arguments and one target."""
+"""From a verified function to dispatches, for one class of arguments and one target, as named passes."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
+from tilewright.compiler.analysis.accuracy import pinned
 from tilewright.compiler.analysis.sizes import Sizes
 from tilewright.compiler.assumptions import Assumptions
 from tilewright.compiler.diagnostics import CompileError, Refusal
-from tilewright.compiler.ir.ops import Function
+from tilewright.compiler.ir.affine import Expr
+from tilewright.compiler.ir.core import Block
+from tilewright.compiler.ir.ops import Function, Structured
 from tilewright.compiler.ir.types import F8E4M3FN
 from tilewright.compiler.online.concats import split_at_concats
 from tilewright.compiler.online.gathers import sum_instead_of_gathering
 from tilewright.compiler.online.masking import simplify_masking
 from tilewright.compiler.online.maxima import simplify_maxima
 from tilewright.compiler.online.narrowing import narrow_contractions
+from tilewright.compiler.online.recomputing import recompute_products
+from tilewright.compiler.online.rewrite import make_online
 from tilewright.compiler.passes.canonicalize import canonicalize
 from tilewright.compiler.passes.normalize import NORMALIZE, fuse, simplify_generics
+from tilewright.compiler.schedule.buffers import assign_buffers
+from tilewright.compiler.schedule.dispatches import Dispatch, form_dispatches, remove_dead
 from tilewright.compiler.schedule.flattening import flatten, flatten_short_rows
+from tilewright.compiler.schedule.foralls import detach_shared_outs, serialize_unbounded
 from tilewright.compiler.schedule.groups import Setting
-from tilewright.compiler.schedule.placement import host_blocks
-from tilewright.compiler.schedule.schedule import Dispatch
-from tilewright.compiler.schedule.scheduler import Scheduler
+from tilewright.compiler.schedule.long_code import cut_long_code
+from tilewright.compiler.schedule.loops import move_loops_to_kernels
+from tilewright.compiler.schedule.padding import pad_contractions
+from tilewright.compiler.schedule.placement import host_blocks, place_scalars
+from tilewright.compiler.schedule.planner import Planner
+from tilewright.compiler.schedule.repeated_sums import settle_repeated_sums
+from tilewright.compiler.schedule.rounding import round_across_boundaries, round_before_steps
+from tilewright.compiler.schedule.scans import split_scans
+from tilewright.compiler.schedule.selections import split_selections
 from tilewright.compiler.schedule.target import Target
-from tilewright.compiler.syntax.module import Module
+from tilewright.compiler.schedule.tiles import is_long
 
-_PREPARATIONS = [
-    ("narrow-contractions", narrow_contractions),
-    ("simplify-masking", simplify_masking),
-    ("simplify-maxima", simplify_maxima),
-    ("split-at-concats", split_at_concats),
-    ("sum-instead-of-gathering", sum_instead_of_gathering),
-]
+AfterPass = Callable[[str, Function], None]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Lowered:
+    """A function on its way to dispatches, with what the passes have learnt of it."""
+
     function: Function
     assumptions: Assumptions
-    target: Target
-    dispatches: list[Dispatch]
-    refusals: list[Refusal]
+    planner: Planner
+    dispatches: list[Dispatch] = field(default_factory=list)
+    refusals: list[Refusal] = field(default_factory=list)
+    unfused: list[Refusal] = field(default_factory=list)  # by elementwise fusion, which is not the last word
+    _setting: Setting | None = None
+
+    @property
+    def target(self) -> Target:
+        return self.planner.target
+
+    @property
+    def setting(self) -> Setting:
+        if self._setting is None:
+            strided = self.assumptions.unit_strides(self.function)
+            self._setting = Setting(Sizes(self.function), self.target, strided, self.assumptions.tf32)
+        return self._setting
+
+    @property
+    def sizes(self) -> Sizes:
+        return self.setting.sizes
+
+    def blocks(self) -> Iterator[Block]:
+        return host_blocks(self.function.body)
+
+    def forget_sizes(self) -> None:
+        """After a pass that replaces the ops which they were found for."""
+        self._setting = replace(self.setting, sizes=Sizes(self.function))
+
+
+LoweringPass = Callable[[Lowered], None]
+
+
+def _fuse(state: Lowered) -> None:
+    fuse(state.function, state.unfused)
+
+
+def _require_types(state: Lowered) -> None:
+    """Refuse a type that the target lacks."""
+    for op in () if state.target.has_f8e4m3 else state.function.walk():
+        if any(value.element is F8E4M3FN for value in (*op.operands, *op.results)):
+            help = "it needs sm_89 or later; f8E5M2 runs on any"
+            raise CompileError(f"{state.target.name} has no f8E4M3FN", op.span, help=help)
+
+
+def _on_function(step: Callable[[Function], None]) -> LoweringPass:
+    return lambda state: step(state.function)
+
+
+def _algebraic(rewrite: Callable[[Block, Sizes], bool]) -> LoweringPass:
+    """A rewrite that says whether it fired, and then leaves generics to simplify and fuse."""
+
+    def run(state: Lowered) -> None:
+        if [block for block in state.blocks() if rewrite(block, state.sizes)]:
+            simplify_generics(state.function)
+            fuse(state.function)
+            state.forget_sizes()
+
+    return run
+
+
+def _flattening(rewrite: Callable[[Block, Setting], bool]) -> LoweringPass:
+    def run(state: Lowered) -> None:
+        if [block for block in state.blocks() if rewrite(block, state.setting)]:
+            canonicalize(state.function)
+            state.forget_sizes()
+
+    return run
+
+
+def _on_blocks(rewrite: Callable[[Block, Setting], None], leaves_dead_ops: bool = False) -> LoweringPass:
+    def run(state: Lowered) -> None:
+        for block in state.blocks():
+            rewrite(block, state.setting)
+            if leaves_dead_ops:
+                remove_dead(block)
+
+    return run
+
+
+def _serialize_unbounded(state: Lowered) -> None:
+    state.refusals += serialize_unbounded(state.function, state.sizes)
+    remove_dead(state.function.body)
+
+
+def _make_online(block: Block, setting: Setting) -> None:
+    def is_worth_it(op: Structured, row: Sequence[Expr]) -> bool:
+        return not pinned(op) and is_long(setting.target, op, row)
+
+    setting.repairs.update(make_online(block, setting.sizes, is_worth_it))
+
+
+def _recompute_products(block: Block, setting: Setting) -> None:
+    setting.passes.update(recompute_products(block, setting.sizes, setting.target.dot_width, setting.repairs))
+
+
+def _assign_buffers(block: Block, setting: Setting) -> None:
+    assign_buffers(block, setting.sizes, setting.kernel_scalars, setting.target.tile_elements)
+
+
+def _form_dispatches(state: Lowered) -> None:
+    state.dispatches, refusals, stored = form_dispatches(state.function, state.setting, state.planner)
+    # What elementwise fusion left apart has mostly come to share a kernel since.
+    state.refusals = [*(each for each in state.unfused if each.at in stored), *state.refusals, *refusals]
+
+
+PREPARE: dict[str, LoweringPass] = {
+    "require-types": _require_types,
+    "narrow-contractions": _algebraic(narrow_contractions),
+    "simplify-masking": _algebraic(simplify_masking),
+    "simplify-maxima": _algebraic(simplify_maxima),
+    "split-at-concats": _algebraic(split_at_concats),
+    "sum-instead-of-gathering": _algebraic(sum_instead_of_gathering),
+    "flatten": _flattening(lambda block, s: flatten(block, s.unit_strides)),
+    "flatten-short-rows": _flattening(
+        lambda block, s: flatten_short_rows(block, s.sizes, s.unit_strides, 4 * s.target.line)
+    ),
+    "round-before-steps": _on_function(round_before_steps),
+    "round-across-boundaries": _on_function(round_across_boundaries),
+    "settle-repeated-sums": lambda s: settle_repeated_sums(s.function, s.sizes),
+    "move-loops-to-kernels": lambda s: move_loops_to_kernels(
+        s.function.body, s.sizes, s.target.resident_bytes // 4
+    ),
+    "detach-shared-outs": lambda s: detach_shared_outs(s.function, s.sizes),
+    "serialize-unbounded-foralls": _serialize_unbounded,
+    "split-arg-reductions": _on_blocks(lambda block, s: split_selections(block, s.sizes, s.target)),
+    "split-scans": _on_blocks(lambda block, s: split_scans(block, s.sizes, s.target)),
+    "place-scalars": lambda s: s.setting.kernel_scalars.update(place_scalars(s.function)),
+    "make-online": _on_blocks(_make_online, leaves_dead_ops=True),
+    "recompute-matmuls": _on_blocks(_recompute_products, leaves_dead_ops=True),
+    "pad-contractions": _on_blocks(pad_contractions),
+    "cut-long-code": _on_blocks(lambda block, s: cut_long_code(block, s.sizes, s.target.tile_elements)),
+    "assign-buffers": _on_blocks(_assign_buffers, leaves_dead_ops=True),
+}
+STAGES: dict[str, LoweringPass] = {**PREPARE, "form-dispatches": _form_dispatches}
+"""The passes that follow normalisation, in order. Each needs those before it."""
+
+_PASSES = {**{name: _fuse if step is fuse else _on_function(step) for name, step in NORMALIZE}, **STAGES}
 
 
 def lower(
-    module: Module,
-    entry: Function,
+    function: Function,
     assumptions: Assumptions,
-    target: Target,
-    after_pass: Callable[[str, Function], None] | None = None,
+    planner: Planner,
+    after_pass: AfterPass | None = None,
+    last: str = "form-dispatches",
 ) -> Lowered:
-    """Works on a copy of `entry`."""
-    function = module.clone().functions[module.functions.index(entry)]
-    return _lower_in_place(function, assumptions, target, after_pass or (lambda *_: None))
-
-
-def _lower_in_place(
-    function: Function, assumptions: Assumptions, target: Target, after_pass: Callable[[str, Function], None]
-) -> Lowered:
+    """Rewrites `function` in place, by each pass up to the `last`."""
     assumptions.annotate(function)
-    refusals: list[Refusal] = []
-    for name, step in NORMALIZE:
-        if step is fuse:
-            fuse(function, refusals)
-        else:
-            step(function)
-        after_pass(name, function)
-    _require_types(function, target)
-    sizes = Sizes(function)
-    for name, rewrite in _PREPARATIONS:
-        if [block for block in host_blocks(function.body) if rewrite(block, sizes)]:
-            simplify_generics(function)
-            fuse(function)
+    state = Lowered(function, assumptions, planner)
+    for name, run in _PASSES.items():
+        run(state)
+        if after_pass:
             after_pass(name, function)
-            sizes = Sizes(function)
-    strided = assumptions.unit_strides(function)
-    flattenings = {
-        "flatten": lambda block: flatten(block, strided),
-        "flatten-short-rows": lambda block: flatten_short_rows(block, sizes, strided, 4 * target.line),
-    }
-    for name, flattening in flattenings.items():
-        if list(filter(flattening, host_blocks(function.body))):
-            canonicalize(function)
-            after_pass(name, function)
-            sizes = Sizes(function)
-    scheduler = Scheduler(function, Setting(sizes, target, strided, assumptions.tf32))
-    dispatches = scheduler.run()
-    after_pass("form-dispatches", function)
-    # What elementwise fusion left apart, the scheduler has mostly put in one kernel since.
-    lasting = [refusal for refusal in refusals if refusal.at in scheduler.stored]
-    return Lowered(function, assumptions, target, dispatches, lasting + scheduler.refusals)
-
-
-def _require_types(function: Function, target: Target) -> None:
-    for op in () if target.has_f8e4m3 else function.walk():
-        if any(value.element is F8E4M3FN for value in (*op.operands, *op.results)):
-            raise CompileError(
-                f"{target.name} has no f8E4M3FN", op.span, help="it needs sm_89 or later; f8E5M2 runs on any"
-            )
-
-
-def form_dispatches(function: Function, target: Target) -> None:
-    """Normalise, then tile and fuse into the scf.forall ops that become kernels."""
-    _lower_in_place(function, Assumptions.declared(function), target, lambda *_: None)
-
-
-STAGES = {"form-dispatches": form_dispatches}
+        if name == last:
+            break
+    return state

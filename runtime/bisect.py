@@ -7,6 +7,7 @@ from typing import Any
 
 from tilewright.compiler.diagnostics import Error
 from tilewright.compiler.ir.ops import Function
+from tilewright.compiler.syntax.printer import print_op
 from tilewright.runtime.arguments import checked_arguments, device_of
 from tilewright.runtime.compare import Expected
 from tilewright.runtime.kernel import Kernel
@@ -18,10 +19,13 @@ def bisect(kernel: Kernel, args: Sequence[Any], passed: Callable[[str], None]) -
     values = checked_arguments(kernel.function, args)
     device = device_of(values)
     expected = Expected(kernel.function, values, device)
+    checked: set[str] = set()
 
     def check(name: str, function: Function) -> None:
         try:
-            expected.check(evaluate(function, values, device))
+            if (text := print_op(function)) not in checked:  # most passes change nothing
+                expected.check(evaluate(function, values, device))
+                checked.add(text)
         except Error as error:
             raise Error(f"the results first change after {name}: {error.message}", error.at) from None
         passed(name)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import cached_property
 
 from tilewright.codegen.program import Program, generate
@@ -17,8 +16,9 @@ from tilewright.compiler.collector import collector_paused
 from tilewright.compiler.diagnostics import CompileError, Source, located
 from tilewright.compiler.ir.core import Block, Op
 from tilewright.compiler.ir.ops import Function
-from tilewright.compiler.pipeline import Lowered, lower
+from tilewright.compiler.pipeline import AfterPass, Lowered, lower
 from tilewright.compiler.schedule.placement import host_blocks
+from tilewright.compiler.schedule.planner import Planner
 from tilewright.compiler.schedule.target import Target, target_named
 from tilewright.compiler.syntax.module import Module
 from tilewright.compiler.syntax.printer import print_op
@@ -28,8 +28,6 @@ from tilewright.runtime.sources import SourceLike, read_module, read_source
 
 DEFAULT_TARGET = "sm_90"  # where no GPU is in use
 _ALWAYS_KNOWN = (80, 90, 100, "gfx942")  # to every supported Triton
-
-AfterPass = Callable[[str, Function], None]
 
 
 def known_target(name: str) -> Target:
@@ -94,9 +92,13 @@ class Compilation:
         return digest(*(source.digest for source in self._sources), str(position))
 
     @collector_paused
-    def lower(self, assumptions: Assumptions, target: Target, after_pass: AfterPass | None = None) -> Lowered:
-        with located(self.function.span):
-            return lower(self.module, self.function, assumptions, target, after_pass)
+    def lower(
+        self, assumptions: Assumptions, planner: Planner | Target, after_pass: AfterPass | None = None
+    ) -> Lowered:
+        """Works on a copy of the function. A bare target stands for its default plans."""
+        function = self.module.clone().functions[self.module.functions.index(self.function)]
+        with located(function.span):
+            return lower(function, assumptions, Planner.of(planner), after_pass)
 
     def may_read_on_host(self, target: Target | None) -> bool:
         """Whether some call waits for a tensor's contents, which a CUDA graph cannot record.
@@ -111,8 +113,8 @@ class Compilation:
             op.name == "tensor.extract" for block in host_blocks(lowered.function.body) for op in block
         )
 
-    def program(self, assumptions: Assumptions, target: Target, suffix: str = "") -> Program:
-        return program_of(self.lower(assumptions, target), suffix)
+    def program(self, assumptions: Assumptions, planner: Planner | Target, suffix: str = "") -> Program:
+        return program_of(self.lower(assumptions, planner), suffix)
 
 
 def _module_of(function: Function) -> Module:

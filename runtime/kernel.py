@@ -16,6 +16,7 @@ from tilewright.compiler.analysis.axes import Axis, axis_through
 from tilewright.compiler.assumptions import Assumptions
 from tilewright.compiler.ir.ops import Function
 from tilewright.compiler.ir.types import I1, INDEX
+from tilewright.compiler.schedule.planner import Planner
 from tilewright.compiler.schedule.target import Target
 from tilewright.runtime.arguments import (
     as_unsigned,
@@ -31,6 +32,7 @@ from tilewright.runtime.compare import Expected
 from tilewright.runtime.compilation import Compilation, known_target
 from tilewright.runtime.launch import Host, target_of
 from tilewright.runtime.operators import operator_of
+from tilewright.runtime.plan_files import PlanFile
 from tilewright.runtime.reference import evaluate
 from tilewright.runtime.rehearsal import Rehearsal
 from tilewright.runtime.report import Report, explain, kernel_calls
@@ -71,7 +73,13 @@ class Kernel:
     generated at the first call with each class of sizes and strides. Threads may share a kernel.
     """
 
-    def __init__(self, compilation: Compilation, target: Target | None = None, tune: bool = False) -> None:
+    def __init__(
+        self,
+        compilation: Compilation,
+        target: Target | None = None,
+        tune: bool = False,
+        plans: PlanFile | None = None,
+    ) -> None:
         self.compilation, self.target = compilation, target
         self.function = compilation.original
         self._scalars = [arg for arg in self.function.args if not arg.is_tensor]
@@ -81,10 +89,11 @@ class Kernel:
             for position, value in enumerate(self.function.returned)
             if not value.is_tensor
         }
-        self._tune, self._variants = tune, Variants(compilation, tune)
+        self._tune, self._plans, self._variants = tune, plans, Variants(compilation, tune, plans)
         self._gradients: dict[tuple[int, ...], Gradient] = {}
         self._parts: dict[tuple[int, int], tuple[Axis, Kernel] | None] = {}
-        self.key = digest(compilation.fingerprint, repr(target), repr(tune))
+        saved = [repr(sorted(plans.plans.items()))] if plans and not tune else []
+        self.key = digest(compilation.fingerprint, repr(target), repr(tune), *saved)
         """Kernels with one key do the same, in any process."""
         with _KERNELS_LOCK:
             _KERNELS.add(self)
@@ -130,7 +139,7 @@ class Kernel:
 
     def derived(self, function: Function) -> Kernel:
         """A kernel for `function`, with the settings of this one."""
-        return Kernel(Compilation.of(function), self.target, self._tune)
+        return Kernel(Compilation.of(function), self.target, self._tune, self._plans)
 
     def results(self, args: Sequence[Any]) -> Sequence[Any]:
         """A call, with its results always in a sequence."""
@@ -180,26 +189,28 @@ class Kernel:
     def explain(self, *args: Any, target: str | None = None) -> Report:
         """What a call would launch. Nothing runs, no GPU is needed, and meta tensors will do."""
         request = self._request(checked_arguments(self.function, args, runs=False), target)
-        model = self._variants.model_for_report(request)
-        loaded, refusals = self._variants.get(request.assumptions, model)
-        return explain(self.function.symbol, loaded, request.args, request.target, model, refusals)
+        planner = self._variants.planner_for_report(request)
+        loaded, refusals = self._variants.get(request.assumptions, planner)
+        return explain(self.function.symbol, loaded, request.args, request.target, refusals)
 
     def rehearse(self, args: Sequence[Any], target: str | None = None) -> Rehearsal:
-        """A dry run of a call under the model's first pick, for which Triton compiles nothing."""
+        """A dry run of a call under the default or saved plans, for which Triton compiles nothing."""
         request = self._request(checked_arguments(self.function, args, runs=False), target)
-        return Rehearsal(self._variants.get(request.assumptions, request.target).loaded, request.args)
+        planner = self._variants.first_planner(request.target)
+        return Rehearsal(self._variants.get(request.assumptions, planner).loaded, request.args)
 
-    def kernel_calls(self, args: Sequence[Any], target: Target) -> list[KernelCall]:
-        """What a first call on `target` would hand to Triton, for those who compile many kernels at once."""
+    def kernel_calls(self, args: Sequence[Any], on: Planner | Target) -> list[KernelCall]:
+        """What a first call `on` a target would hand to Triton, for those who compile many kernels at once."""
         request = self._request(checked_arguments(self.function, args, runs=False))
-        loaded = self._variants.get(request.assumptions, target).loaded
+        planner = on if isinstance(on, Planner) else self._variants.first_planner(on)
+        loaded = self._variants.get(request.assumptions, planner).loaded
         return kernel_calls(loaded, request.args)
 
-    def plan(self, *args: Any) -> tuple[Assumptions, Target]:
+    def plan(self, *args: Any) -> tuple[Assumptions, Planner]:
         """What a call with these arguments is lowered with. For meta tensors, what it would be on a GPU."""
         described = any(isinstance(arg, torch.Tensor) and arg.is_meta for arg in args)
         request = self._request(checked_arguments(self.function, args, runs=not described))
-        choose = self._variants.model_for_report if described else self._variants.model_for_call
+        choose = self._variants.planner_for_report if described else self._variants.planner_for_call
         return request.assumptions, choose(request)
 
     def _request(self, values: Sequence[Any], target: str | None = None) -> Request:
@@ -220,8 +231,8 @@ class Kernel:
         """The path of a signature that has not been seen."""
         values = checked_arguments(self.function, args)
         request = self._request(values)
-        device, model = request.device, self._variants.model_for_call(request)
-        loaded = self._variants.get(request.assumptions, model).loaded
+        device, planner = request.device, self._variants.planner_for_call(request)
+        loaded = self._variants.get(request.assumptions, planner).loaded
         host = loaded.host_on(device)
         results = host(*values, device=device)  # first, because arguments that it refuses chose no schedule
         if all(arg is value for arg, value in zip(args, values, strict=True) if torch.is_tensor(arg)):

@@ -93,7 +93,7 @@ class Launch(CompiledLaunch):
 class Report:
     function: str
     target: Target
-    model: Target  # what the schedules were chosen for: another than the target after a fallback or tuning
+    adjustments: dict[str, Any]  # the plan of each kernel that does not have its default one
     launches: list[Launch]
     scratch_bytes: int  # allocated besides the results
     peak_bytes: int  # the most that is held at once besides the arguments
@@ -105,11 +105,6 @@ class Report:
     @property
     def traffic_bytes(self) -> int:
         return sum(launch.traffic_bytes for launch in self.launches)
-
-    @property
-    def adjustments(self) -> dict[str, Any]:
-        """Where the model differs from the target."""
-        return {key: value for key, value in vars(self.model).items() if value != getattr(self.target, key)}
 
     def to_json(self) -> dict[str, Any]:
         """Plain data, for `json.dumps`. The assembly is left out."""
@@ -139,8 +134,7 @@ class Report:
         yield f"at most {format_bytes(self.peak_bytes)} held at once besides the arguments"
         yield from (f"warning: {warning}" for warning in self.warnings)
         if self.adjustments:
-            changes = ", ".join(f"{key}={value}" for key, value in self.adjustments.items())
-            yield f"not the model's first pick: scheduled with {changes}"
+            yield f"not on the default plan, which did not fit or was slower: {', '.join(self.adjustments)}"
         if self.approximate:
             yield "approximate: sizes or branches depend on tensor contents, which were taken to be 1"
         by_kernel: dict[str, list[Launch]] = {}
@@ -186,14 +180,14 @@ def explain(
     loaded: LoadedProgram,
     args: Sequence[Any],
     target: Target,
-    model: Target,
     refusals: list[Refusal],
 ) -> Report:
     rehearsal = Rehearsal(loaded, args)
+    choices = ((name, kernel.dispatch.choice) for name, kernel in loaded.program.kernels.items())
     return Report(
         function=symbol,
         target=target,
-        model=model,
+        adjustments={name: choice.plan.to_json() for name, choice in choices if not choice.is_default},
         launches=_counted_launches(rehearsal, target),
         scratch_bytes=sum(each.nbytes for each in intermediates_of(rehearsal)),
         peak_bytes=peak_bytes_of(rehearsal),

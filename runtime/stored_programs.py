@@ -14,7 +14,7 @@ from tilewright.compiler.diagnostics import Refusal, Source
 from tilewright.compiler.ir.attributes import Dense
 from tilewright.compiler.ir.core import Op
 from tilewright.compiler.ir.types import SCALAR_TYPES
-from tilewright.compiler.schedule.target import Target
+from tilewright.compiler.schedule.planner import Planner
 from tilewright.runtime import cache
 from tilewright.runtime.compilation import Compilation, program_of
 
@@ -26,12 +26,12 @@ class StoredPrograms:
     def __init__(self, compilation: Compilation) -> None:
         self._compilation = compilation
 
-    def get(self, assumptions: Assumptions, model: Target) -> tuple[Program, list[Refusal]]:
+    def get(self, assumptions: Assumptions, planner: Planner) -> tuple[Program, list[Refusal]]:
         """The program, and the fusions that were refused. Its dispatches have no `loop`: the IR is let go."""
-        key = f"program {self._identity} {assumptions} {model}"
+        key = f"program {self._identity} {assumptions} {planner}"
         if (data := cache.read(key)) is None:
             started = time.thread_time()
-            lowered, stream = self._compilation.lower(assumptions, model), io.BytesIO()
+            lowered, stream = self._compilation.lower(assumptions, planner), io.BytesIO()
             _Pickler(stream, self._shared).dump((program_of(lowered), lowered.refusals))
             data = stream.getvalue()
             if time.thread_time() - started >= _WORTH_SECONDS and len(data) <= _LARGEST_BYTES:

@@ -1,12 +1,11 @@
-"""Check and time several programs that compute the same results, and name the fastest."""
+"""Times the candidates of each dispatch in turn, and keeps the fastest that agrees with the default."""
 
 from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import Any, Protocol
 
 from rich.console import Console
 from rich.markup import escape
@@ -14,40 +13,87 @@ from rich.progress import Progress
 
 from tilewright.compiler.diagnostics import CompileError
 from tilewright.compiler.ir.ops import Function
+from tilewright.compiler.schedule.candidates import SETTINGS
+from tilewright.compiler.schedule.dispatches import Dispatch
+from tilewright.compiler.schedule.plan import Plan
+from tilewright.compiler.schedule.planner import Planner
 from tilewright.runtime import timing
 from tilewright.runtime.agreement import agree
 
-BUDGET_SECONDS = 10.0
-_MARGIN = 0.98  # a smaller gain may be noise
+BUDGET_SECONDS = 10.0  # for each kernel
+# A smaller gain may be noise.
+_MARGIN_OF_A_KERNEL, _MARGIN_OF_A_CALL = 0.02, 0.005
 
 Call = Callable[[], Sequence[Any]]
 
 
-def fastest(function: Function, builders: Sequence[Callable[[], Call | None]]) -> int:
-    """The position of the builder whose call is fastest, among those that agree with the first's.
+class Subject(Protocol):
+    """A function on one call's arguments."""
 
-    A builder compiles its call, or declines. Later ones are dropped once the budget would be overrun.
-    """
-    started, longest_trial = time.monotonic(), 0.0
-    winner, best = 0, math.inf
-    expected: Sequence[Any] = ()
-    console, title = Console(stderr=True), escape(f"tuning @{function.symbol}")
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
-        for position, build in enumerate(progress.track(builders, description=title)):
-            now = time.monotonic()
-            if now + longest_trial > started + BUDGET_SECONDS:
-                break
-            if call := build():
-                expected = expected if position else call()
-                seconds = _seconds(call, partial(agree, function, expected) if position else None)
-                if seconds < best * _MARGIN:
-                    winner, best = position, seconds
-            longest_trial = max(longest_trial, time.monotonic() - now)
-    return winner
+    def dispatches(self, planner: Planner) -> dict[str, Dispatch]:
+        """By their keys, with their alternatives."""
+
+    def call(self, planner: Planner) -> Call: ...
+
+    def is_worth_timing(self, planner: Planner, key: str) -> bool:
+        """Whether it makes kernels that no earlier planner did, and the one of `key` fits."""
 
 
-def _seconds(call: Call, accepts: Callable[[Sequence[Any]], bool] | None) -> float:
-    try:
-        return timing.gpu_seconds(call) if not accepts or accepts(call()) else math.inf
-    except CompileError:
-        return math.inf
+def candidates_of(dispatch: Callable[[], Dispatch], planner: Planner) -> Iterator[Plan]:
+    """The other tilings, and then the other settings of whichever `dispatch` has come to be."""
+    yield from dispatch().choice.candidates
+    for vary in SETTINGS:
+        latest = dispatch()
+        yield from vary(latest.schedule, latest.choice.plan, planner.target)
+
+
+class Tuner:
+    """A whole call is timed, so that each kernel finds its inputs, and the cache, as it really would."""
+
+    def __init__(self, function: Function, subject: Subject, start: Planner) -> None:
+        self._function, self._subject, self.best = function, subject, start
+        self._dispatches = subject.dispatches(start)
+        call = subject.call(start)
+        self._expected, self._seconds = call(), timing.gpu_seconds(call)
+
+    def run(self, settled: Collection[str]) -> Planner:
+        """Returns a planner that is told the plan of every dispatch. Those `settled` keep theirs."""
+        done, console = set(settled), Console(stderr=True)
+        with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+            task = progress.add_task(escape(f"tuning @{self._function.symbol}"))
+            # A winner that splits a reduction brings a dispatch to merge its parts.
+            while pending := [key for key in self._dispatches if key not in done]:
+                total = len(self._dispatches)
+                progress.update(task, total=total, completed=total - len(pending))
+                self._tune(pending[0])
+                done.add(pending[0])
+        return self.best.told({key: dispatch.choice.plan for key, dispatch in self._dispatches.items()})
+
+    def _tune(self, key: str) -> None:
+        margin = max(_MARGIN_OF_A_KERNEL / len(self._dispatches), _MARGIN_OF_A_CALL)
+        for plan in _within_budget(candidates_of(lambda: self._dispatches[key], self.best)):
+            planner = self.best.told({key: plan})
+            if (seconds := self._time(planner, key)) < self._seconds * (1 - margin):
+                self.best, self._seconds = planner, seconds
+                self._dispatches = self._subject.dispatches(planner)
+                if key not in self._dispatches:
+                    return
+
+    def _time(self, planner: Planner, key: str) -> float:
+        try:
+            if not self._subject.is_worth_timing(planner, key):
+                return math.inf
+            call = self._subject.call(planner)
+            return timing.gpu_seconds(call) if agree(self._function, self._expected, call()) else math.inf
+        except CompileError:
+            return math.inf
+
+
+def _within_budget(plans: Iterable[Plan]) -> Iterator[Plan]:
+    """Stops once a trial as long as the longest so far would overrun it."""
+    started, longest = time.monotonic(), 0.0
+    for plan in plans:
+        if (now := time.monotonic()) + longest > started + BUDGET_SECONDS:
+            return
+        yield plan
+        longest = max(longest, time.monotonic() - now)

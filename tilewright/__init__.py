@@ -12,6 +12,8 @@ from tilewright.compiler.diagnostics import ArgumentError, CompileError, Error, 
 from tilewright.runtime.backend.graphs import record_graphs
 
 if TYPE_CHECKING:
+    from os import PathLike
+
     from tilewright.compiler.syntax.module import Module
     from tilewright.runtime.backend.dynamic_sizes import Dynamic
     from tilewright.runtime.kernel import Kernel
@@ -35,6 +37,7 @@ def compile(
     target: str | None = None,
     transform: SourceLike | None = None,
     tune: bool = False,
+    plans: str | PathLike[str] | None = None,
 ) -> Kernel:
     """Compile a function to a callable.
 
@@ -43,8 +46,9 @@ def compile(
         entry: The function's name, if the source leaves it ambiguous.
         target: The GPU to schedule for, such as "sm_90". By default the one in use, or else an H100.
         transform: A transform script, as text or a Path, to apply in place of any that the source holds.
-        tune: On a GPU, time a few schedules at the first call with each class of arguments, and keep the
-            fastest, on disk too.
+        tune: On a GPU, time each kernel's candidates at the first call with each class of arguments, and
+            keep the fastest, on disk too.
+        plans: A file of tuned plans to use. With `tune`, the winners that it lacks are added to it.
     """
     from tilewright.compiler.syntax.module import Module
     from tilewright.runtime.compilation import Compilation, known_target
@@ -53,8 +57,9 @@ def compile(
     compilation = Compilation(str(source) if isinstance(source, Module) else source, entry, transform)
 
     from tilewright.runtime.kernel import Kernel  # last, so that bad text is refused before torch loads
+    from tilewright.runtime.plan_files import PlanFile
 
-    return Kernel(compilation, model, tune)
+    return Kernel(compilation, model, tune, None if plans is None else PlanFile(plans, may_be_new=tune))
 
 
 def parse(source: SourceLike) -> Module:

@@ -7,10 +7,13 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
+from tilewright.compiler.assumptions import Assumptions
 from tilewright.compiler.collector import collector_paused
 from tilewright.compiler.diagnostics import Error, Source, located
+from tilewright.compiler.ir.ops import Function
 from tilewright.compiler.passes.registry import PASSES
-from tilewright.compiler.pipeline import STAGES
+from tilewright.compiler.pipeline import STAGES, lower
+from tilewright.compiler.schedule.planner import Planner
 from tilewright.compiler.schedule.target import Target
 from tilewright.compiler.syntax.module import Module
 from tilewright.compiler.syntax.parser import SPLIT
@@ -63,11 +66,21 @@ def optimize(
         if name == TRANSFORM:
             apply_transforms(module, read_module(script) if script else None)
         else:
-            run = PASSES.get(name) or partial(STAGES[name], target=target)
             for function in module.functions:
                 with located(function.span):
-                    run(function)
+                    if name in PASSES:
+                        PASSES[name](function)
+                    else:
+                        report = after_pass and partial(_after_inner_pass, after_pass, module, name)
+                        lower(function, Assumptions.declared(function), Planner(target), report, last=name)
         if after_pass:
             after_pass(name, module)
         module.verify()
     return module
+
+
+def _after_inner_pass(
+    after_pass: Callable[[str, Module], None], module: Module, last: str, name: str, _: Function
+) -> None:
+    if name != last:
+        after_pass(name, module)

@@ -1,4 +1,4 @@
-"""Chooses how a group with a contraction is tiled."""
+"""The rules that give a group with a contraction its default plan."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from tilewright.compiler.ir.types import F32
 from tilewright.compiler.schedule.graph import FEW_PARTS, Node
 from tilewright.compiler.schedule.groups import Dimension, Group
 from tilewright.compiler.schedule.masks import live_length
+from tilewright.compiler.schedule.plan import Plan, Tiles, programs_of
 from tilewright.compiler.schedule.streaming import Accumulator
-from tilewright.compiler.schedule.tiling import Tiles, Tiling, programs_of
 
 _WIDE_DEPTH, _PERSISTENT_DEPTH = 16, 6  # in sides of a tile
 _BRIEF_WALK = 4  # likewise
@@ -20,10 +20,10 @@ _FULL_WAVES = 0.9
 _FEWEST_STEPS = 4  # for each part of a split contraction, to be worth its partial result
 
 
-def dot_tiling(group: Group, dot: Node, stream: Dimension | None) -> Tiling:
+def dot_plan(group: Group, dot: Node, stream: Dimension | None) -> Plan:
     if stream and (padded(stream.extent) > group.setting.target.dot_tile or _is_batch(dot, stream)):
-        return _Planner(group, dot, stream).walking(stream)
-    return _Planner(group, dot, None).whole()
+        return _DotTiles(group, dot, stream).walking(stream)
+    return _DotTiles(group, dot, None).whole()
 
 
 def _is_batch(dot: Node, stream: Dimension) -> bool:
@@ -31,7 +31,7 @@ def _is_batch(dot: Node, stream: Dimension) -> bool:
     return stream.loops.get(dot) in dot.batch_loops
 
 
-class _Planner:
+class _DotTiles:
     """`edges` are the rows and the columns of a program's tile of the largest dot."""
 
     def __init__(self, group: Group, dot: Node, stream: Dimension | None) -> None:
@@ -55,14 +55,14 @@ class _Planner:
         self.walked = stream.loops.get(dot) if stream else None
         self.step = self._step(stream) if stream else 1
 
-    def whole(self) -> Tiling:
+    def whole(self) -> Plan:
         wide = self._tiles([self.side, self.stretch * self.side])
         is_persistent = self._runs_along_depth()
         if self._suits_wide(wide, _PERSISTENT_DEPTH if is_persistent else _WIDE_DEPTH):
-            return Tiling(wide, self.resident, is_persistent=is_persistent)
-        return Tiling(self._filling(self.edge), self.resident)
+            return Plan.of(self.group, wide, self.resident, is_persistent=is_persistent)
+        return Plan.of(self.group, self._filling(self.edge), self.resident)
 
-    def walking(self, stream: Dimension) -> Tiling:
+    def walking(self, stream: Dimension) -> Plan:
         step, sms = self.step, self.target.sms
         edge = max(MIN_DOT_SIZE, self.edge // 2) if self._suits_halves(stream) else self.edge
         steps = -(-stream.size // step)
@@ -74,7 +74,7 @@ class _Planner:
         # One program more than two for each multiprocessor would run on its own, after the others.
         if (parts := min(most_parts, 2 * sms // programs_of(tiles))) > 1:
             tiles[stream] = step * -(-steps // parts)
-        return Tiling(tiles, self.resident, stream, step, self._stages(edge, step))
+        return Plan.of(self.group, tiles, self.resident, stream, step, stages=self._stages(edge, step))
 
     def _tiles(self, edges: Sequence[int]) -> Tiles:
         tiles = dict.fromkeys(self.grid, 1)

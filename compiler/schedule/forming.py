@@ -16,6 +16,7 @@ from tilewright.compiler.schedule.buffers import empty_like
 from tilewright.compiler.schedule.graph import Node
 from tilewright.compiler.schedule.groups import Dimension, Group
 from tilewright.compiler.schedule.masks import live_stretches
+from tilewright.compiler.schedule.plan import Plan
 from tilewright.compiler.schedule.streaming import (
     Accumulator,
     Ranges,
@@ -25,7 +26,6 @@ from tilewright.compiler.schedule.streaming import (
     result_part,
     settle,
 )
-from tilewright.compiler.schedule.tiling import Tiling
 from tilewright.compiler.tiling.fuse import fuse_uses
 from tilewright.compiler.tiling.loops import Tile, tiled_forall
 from tilewright.compiler.tiling.reductions import identity_init, reduce_dims
@@ -41,16 +41,18 @@ class _Output(NamedTuple):
         return self.node.op.inits[self.value.position]
 
 
-def form_dispatch(group: Group, tiling: Tiling, stored: Collection[Value]) -> Forall:
+def apply_plan(group: Group, plan: Plan, stored: Collection[Value]) -> Forall:
     """The forall goes at the end of the block, and takes over the uses of the `stored` results."""
-    return _Forming(group, tiling, stored).run()
+    return _Forming(group, plan, stored).run()
 
 
 class _Forming:
-    def __init__(self, group: Group, tiling: Tiling, stored: Collection[Value]) -> None:
-        self.group, self.tiling, self.setting, self.sizes = group, tiling, group.setting, group.setting.sizes
+    def __init__(self, group: Group, plan: Plan, stored: Collection[Value]) -> None:
+        self.group, self.setting, self.sizes = group, group.setting, group.setting.sizes
+        self.tiles, self.stream, self.step = plan.tiles_of(group), plan.loop_of(group), plan.step
+        self.is_split = plan.splits(group)
         nodes = sorted(group.nodes, key=lambda node: node.op.order())
-        cut = [*tiling.tiles, *filter(None, [tiling.stream])]
+        cut = [*self.tiles, *filter(None, [self.stream])]
         self.accumulators: list[Accumulator] = []
         self.ordered: list[Node] = []  # reductions that take their steps as they stand, one after another
         for node in nodes:
@@ -62,7 +64,7 @@ class _Forming:
                 self.ordered.append(node)
         # Their results: the best terms, and where those lie.
         self.winners = [_Output(node, value) for node in self.ordered for value in node.op.results]
-        self.partial = self.accumulators if tiling.is_split else []
+        self.partial = self.accumulators if self.is_split else []
         self.in_lanes = [a for a in self.partial if self._suits_lanes(a)]
         whole = [node for node in nodes if all(node is not accumulator.node for accumulator in self.partial)]
         self.outputs = [
@@ -70,7 +72,7 @@ class _Forming:
         ]
 
     def run(self) -> Forall:
-        last, tiles = self.group.ops[-1], self.tiling.tiles
+        last, tiles = self.group.ops[-1], self.tiles
         builder = Builder(last.block, last.block.terminator, last.span)
         extents = {dim: builder.materialize(dim.extent) for dim in tiles}
         inits = [empty_like(builder, output.value, self.sizes) for output in self.outputs]
@@ -101,26 +103,26 @@ class _Forming:
 
     def _suits_lanes(self, accumulator: Accumulator) -> bool:
         """Whether each row of a step may have its own total, so that threads meet only after the walk."""
-        stream, node = self.tiling.stream, accumulator.node
-        if not stream or self.tiling.step == 1 or self.group.dot or stream in self.group.contiguous:
+        stream, node = self.stream, accumulator.node
+        if not stream or self.step == 1 or self.group.dot or stream in self.group.contiguous:
             return False
         is_pivot = any(accumulator in other.sources.values() for other in self.accumulators)
         return node.op.reduction_loops == [stream.loops[node]] and not accumulator.sources and not is_pivot
 
     def _split(self, accumulator: Accumulator) -> list[Dimension]:
-        return [dim for dim in self.tiling.tiles if accumulator.reduces(dim)]
+        return [dim for dim in self.tiles if accumulator.reduces(dim)]
 
     def _part(self, builder: Builder, output: _Output, ranges: Ranges) -> Tile:
         return result_part(builder, output.node, output.value, ranges, self.setting)
 
     def _fill(self, loop: Forall, ranges: Ranges) -> dict[Value, tuple[Value, Tile]]:
         """Write the outputs. Returns the tile, and its place, of each reduction that the body finishes."""
-        body, is_split = Builder.before(loop.body.terminator), self.tiling.is_split
+        body, is_split = Builder.before(loop.body.terminator), self.is_split
         places = {accumulator: accumulator.part(body, ranges) for accumulator in self.accumulators}
         winning_places = {output: self._part(body, output, ranges) for output in self.winners}
         state = {a: a.start(body, ranges, from_init=not is_split) for a in self.accumulators}
         tiles: dict[_Output, Value] = {}
-        if stream := self.tiling.stream:
+        if stream := self.stream:
             walked = [
                 o for o in self.outputs if o.node in stream.loops and not o.node.reduces(stream.loops[o.node])
             ]
@@ -132,7 +134,7 @@ class _Forming:
         for output, shared_out in zip(self.outputs, loop.carried, strict=False):
             part = self._part(body, output, ranges)
             parallel_insert(tiles.get(output) or body.extract_slice(output.value, *part), shared_out, *part)
-        counters = dict(zip(self.tiling.tiles, loop.induction_vars, strict=False))
+        counters = dict(zip(self.tiles, loop.induction_vars, strict=False))
         for accumulator, shared_out in zip(self.partial, loop.carried[len(self.outputs) :], strict=True):
             part, slots = places[accumulator], [counters[dim] for dim in self._split(accumulator)]
             parallel_insert(
@@ -158,9 +160,9 @@ class _Forming:
             *(builder.empty(self._part(builder, o, ranges).sizes, o.value.element) for o in outputs),
             *(builder.extract_slice(o.init, *self._part(builder, o, ranges)) for o in self.winners),
         ]
-        stretches = [(ZERO, self.sizes.of(ranges[stream][1]).ceildiv(self.tiling.step))]
+        stretches = [(ZERO, self.sizes.of(ranges[stream][1]).ceildiv(self.step))]
         if not outputs and not self.ordered and all(accumulator.reduces(stream) for accumulator in state):
-            stretches = live_stretches(self.accumulators, stream, ranges, self.tiling.step, self.sizes)
+            stretches = live_stretches(self.accumulators, stream, ranges, self.step, self.sizes)
         for first, last in stretches:
             loop = builder.for_loop(builder.materialize(first), builder.materialize(last), 1, carried)
             loop.induction_vars[0].name = "step"
@@ -173,13 +175,13 @@ class _Forming:
         return walked, dict(zip([*outputs, *self.winners], carried[len(state) :], strict=True))
 
     def _lanes(self, builder: Builder, accumulator: Accumulator, total: Value) -> Value:
-        sizes = [self.tiling.step, *builder.sizes(total)]
+        sizes = [self.step, *builder.sizes(total)]
         return identity_init(builder, accumulator.combiner, sizes, accumulator.type)
 
     def _step(self, loop: For, stream: Dimension, ranges: Ranges, outputs: Sequence[_Output]) -> list[Value]:
         body, (start, length) = Builder.before(loop.body.terminator), self.sizes.each(ranges[stream])
-        done = self.sizes.of(loop.induction_vars[0]) * self.tiling.step
-        size = simplify(minimum(self.tiling.step, length - done))
+        done = self.sizes.of(loop.induction_vars[0]) * self.step
+        size = simplify(minimum(self.step, length - done))
 
         def along(others: Ranges, offset: Expr, size: Expr) -> Ranges:
             return others | {stream: (body.materialize(offset), body.materialize(size))}

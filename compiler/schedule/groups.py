@@ -30,6 +30,7 @@ class Setting:
     tf32: bool
     repairs: dict[Op, Repair] = field(default_factory=dict)
     passes: dict[Op, Hashable] = field(default_factory=dict)  # over products that each computes for itself
+    kernel_scalars: set[Op] = field(default_factory=set)  # the scalar ops that the host leaves to kernels
 
 
 @dataclass(frozen=True, eq=False)

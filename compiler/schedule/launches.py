@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
 
 from tilewright.compiler.analysis.bounds import is_nonnegative, simplify
 from tilewright.compiler.analysis.contractions import contraction_of, reuses_inputs
@@ -14,11 +16,11 @@ from tilewright.compiler.ir.core import Value
 from tilewright.compiler.ir.ops import For, Forall, Loop, Structured
 from tilewright.compiler.ir.types import F32, F64
 from tilewright.compiler.schedule.buffers import is_undefined
-from tilewright.compiler.schedule.groups import Dimension, Setting, resident_elements
+from tilewright.compiler.schedule.groups import Group, Setting
+from tilewright.compiler.schedule.plan import Plan
 from tilewright.compiler.schedule.schedule import Schedule
 from tilewright.compiler.schedule.target import MAX_THREADS, Target
 from tilewright.compiler.schedule.tiles import reduces_columns, spans_warps
-from tilewright.compiler.schedule.tiling import Tiling
 
 _GROUPED_ROWS, _GROUPED_HEADS = 8, 16
 _SKEW = 3
@@ -26,26 +28,24 @@ _REGISTER_FILE, _MOST_REGISTERS = 65536, 255
 _WARPGROUP_THREADS, _WARPGROUP_ROWS = 128, 64
 
 
-def schedule_for(
-    loop: Forall, setting: Setting, tiling: Tiling | None = None, dims: Sequence[Dimension] = ()
-) -> Schedule:
-    """With no `tiling`, the forall is one that the user wrote."""
+def schedule_for(loop: Forall, setting: Setting, plan: Plan, group: Group | None = None) -> Schedule:
+    """With no `group`, the forall is one that the user wrote."""
     target, sizes = setting.target, setting.sizes
     ops = [op for op in loop.walk() if isinstance(op, Structured)]
     dots = {op: found for op in ops if (found := contraction_of(op))}
     trips = sizes.trip_counts(loop)
     programs = math.prod(map(estimate, trips))
     has_many_tiles = len(trips) > 1 and min(map(estimate, trips[-2:])) > _GROUPED_ROWS
-    skew = _skew(loop, sizes) if tiling and tiling.stream and dots else 0
-    is_grouped = tiling and not tiling.stream and dots and has_many_tiles
-    tiling = tiling or Tiling({}, resident_elements(ops, setting))
-    chunk = tiling.resident if tiling.stream else min(tiling.resident, 2 * target.tile_elements)
+    is_looped, tiles = plan.loop is not None, plan.tiles_of(group) if group else {}
+    skew = _skew(loop, sizes) if is_looped and dots else 0
+    is_grouped = group and not is_looped and dots and has_many_tiles
+    chunk = plan.resident if is_looped else min(plan.resident, 2 * target.tile_elements)
 
     def block(extents: Iterable[Expr]) -> int:
-        return elements if (elements := math.prod(map(padded, extents))) <= tiling.resident else chunk
+        return elements if (elements := math.prod(map(padded, extents))) <= plan.resident else chunk
 
-    if dots and tiling.stream:  # rows that are reduced are best not shared between warps
-        rows = math.prod(size for dim, size in tiling.tiles.items() if dim is not tiling.stream)
+    if dots and is_looped:  # rows that are reduced are best not shared between warps
+        rows = math.prod(size for position, size in plan.tiles if position != plan.loop)
         # With no tensor cores, a thread holds whole rows and columns of the operands.
         is_scalar = any(dot.operand_type is F32 for dot in dots.values()) and not setting.tf32
         threads = _WARPGROUP_THREADS * (2 if rows > _WARPGROUP_ROWS // (2 if is_scalar else 1) else 1)
@@ -58,45 +58,49 @@ def schedule_for(
         spaces = [e for op, e in reductions.items() if not reuses_inputs(op, list(map(estimate, e)))]
         spaces += [sizes.shape(tile) for tile in written if _is_stored_whole(tile)]
         elements = max(map(block, spaces), default=1)
-        threads = _threads(elements, reductions, tiling, target, is_plentiful=programs >= target.sms // 2)
-    stages, warps = tiling.stages or target.stages, power_of_two(threads // target.warp_size)
+        is_plentiful = programs >= target.sms // 2 and not (group and plan.splits(group))
+        threads = _threads(elements, reductions, plan, target, is_plentiful)
+    settings: dict[str, Any] = dict(plan.settings)
+    stages = plan.stages or target.stages
+    warps = settings.get("num_warps") or power_of_two(threads // target.warp_size)
     # The assembler spills a little so that more programs share a multiprocessor. A lone one gains nothing.
     all_registers = min(_MOST_REGISTERS, _REGISTER_FILE // (warps * target.warp_size))
-    persistent = target.sms if tiling.is_persistent else 0
+    persistent = target.sms if plan.is_persistent else 0
     if (most := target.most_programs(warps)) and not is_nonnegative(most - product(trips)):
         persistent = persistent or most
-    return Schedule(
-        tiles=tuple(tiling.tiles.get(dim, 0) for dim in dims),
-        step=tiling.step,
-        resident=tiling.resident,
+    derived = Schedule(
+        tiles=tuple(tiles.get(dim, 0) for dim in (group.dims if group else ())),
+        step=plan.step,
+        resident=plan.resident,
         chunk=chunk,
         grouped_rows=_GROUPED_HEADS if skew else _GROUPED_ROWS if is_grouped else 0,
         runs_backwards=skew > 0,
-        prefetches=tiling.prefetches,
+        prefetches=plan.prefetches,
         persistent_programs=persistent,
         num_warps=warps,
         num_stages=stages,
-        registers=all_registers if (programs == 1 or tiling.is_crowded) and not dots else 0,
+        registers=all_registers if (programs == 1 or plan.is_crowded) and not dots else 0,
         stage_bytes=target.shared_bytes // (stages + 1),
     )
+    return replace(derived, **settings)
 
 
 def _threads(
-    elements: int, reductions: Mapping[Structured, Shape], tiling: Tiling, target: Target, is_plentiful: bool
+    elements: int, reductions: Mapping[Structured, Shape], plan: Plan, target: Target, is_plentiful: bool
 ) -> int:
     """A reduction waits for all its threads, which had better be few, each with many loads in flight."""
-    threads = elements // (tiling.thread_elements or target.thread_elements)
+    threads = elements // (plan.thread_elements or target.thread_elements)
     is_double = any(result.element is F64 for op in reductions for result in op.results)
-    if threads > MAX_THREADS // 2 or tiling.stream:
+    if threads > MAX_THREADS // 2 or plan.loop is not None:
         threads = min(threads // 2, MAX_THREADS)
-    elif is_plentiful and not is_double and not tiling.is_split:
+    elif is_plentiful and not is_double:
         rows = [[extents[loop] for loop in op.reduction_loops] for op, extents in reductions.items()]
         threads //= 2 if any(spans_warps(row, target) for row in rows) else 1
-    if tiling.tiles and not tiling.stream and not tiling.is_split and any(map(reduces_columns, reductions)):
-        is_held = all(math.prod(map(padded, extents)) <= tiling.resident for extents in reductions.values())
+    if plan.tiles and plan.loop is None and any(map(reduces_columns, reductions)):
+        is_held = all(math.prod(map(padded, extents)) <= plan.resident for extents in reductions.values())
         if is_held and is_plentiful:  # each warp hands over a whole row of partial results
             threads = min(
-                threads, max(_WARPGROUP_THREADS, 2 * _WARPGROUP_THREADS * elements // tiling.resident)
+                threads, max(_WARPGROUP_THREADS, 2 * _WARPGROUP_THREADS * elements // plan.resident)
             )
     return threads
 

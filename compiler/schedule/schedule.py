@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tilewright.compiler.ir.ops import Forall
-
 
 @dataclass(frozen=True)
 class Schedule:
@@ -21,12 +19,3 @@ class Schedule:
     num_stages: int
     registers: int  # that a thread should feel free to use; 0 leaves it to the assembler
     stage_bytes: int  # the shared memory that the operands of one dot may take
-
-
-@dataclass(frozen=True)
-class Dispatch:
-    """One forall, which becomes one kernel."""
-
-    loop: Forall
-    schedule: Schedule
-    ops: list[str]  # what it computes, in the source's terms

@@ -1,4 +1,4 @@
-"""Chooses how a group is tiled."""
+"""The rules that give a group its default plan."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ from tilewright.compiler.analysis.footprint import padded
 from tilewright.compiler.assumptions import VECTOR_ELEMENTS
 from tilewright.compiler.ir.affine import ZERO, Expr
 from tilewright.compiler.ir.ops import Structured
-from tilewright.compiler.schedule.dot_tiles import dot_tiling
+from tilewright.compiler.schedule.dot_tiles import dot_plan
 from tilewright.compiler.schedule.groups import Dimension, Group
+from tilewright.compiler.schedule.plan import Plan, Tiles, programs_of
 from tilewright.compiler.schedule.target import Target
-from tilewright.compiler.schedule.tiling import Tiles, Tiling, programs_of
 
 _FEW_LOADS = 12  # of which a thread has the registers to hold its full share at once
 _STENCIL_SHRINK = 4  # of a tile, and of each thread's share of it
@@ -40,33 +40,38 @@ def spans_warps(row: Sequence[Expr], target: Target) -> bool:
     return math.prod(map(padded, row)) > vector * target.warp_size
 
 
-def choose_tiling(group: Group) -> Tiling:
-    tiling = _tiling(group)
-    if group.dot or tiling.thread_elements or (loads := group.loads) <= _FEW_LOADS:
-        return tiling
+def choose_plan(group: Group) -> Plan:
+    plan = _plan(group)
+    if group.dot or plan.thread_elements or (loads := group.loads) <= _FEW_LOADS:
+        return plan
     share = group.setting.target.thread_elements // (2 if loads <= 2 * _FEW_LOADS else 4)
-    return replace(tiling, thread_elements=max(1, share), is_crowded=True)
+    return replace(plan, thread_elements=max(1, share), is_crowded=True)
 
 
-def _tiling(group: Group) -> Tiling:
+def _plan(group: Group) -> Plan:
     target = group.setting.target
     parallel = [dim for dim in group.dims if not dim.is_reduced]
     gains_programs = group.time(parallel) > group.time(group.dims) + target.launch_bytes
-    stream = group.longest_reduced
     if group.dot:
-        return dot_tiling(group, group.dot, stream)
+        return dot_plan(group, group.dot, group.longest_reduced)
     if any(node.is_stencil for node in group.nodes):
-        return _stencil_tiling(group)
+        return _stencil_plan(group)
     fits = group.inner(parallel) <= group.resident
     holds_row = fits and parallel and set(parallel).isdisjoint(group.contiguous)
     # Reductions both along and across rows: the rows can be held only if those across them are split.
     gains_residence = not fits and 1 < group.inner(group.dims) <= group.resident
     if len(parallel) < len(group.dims) and not holds_row and (gains_programs or gains_residence):
-        return _split_tiling(group)
-    tiles = _grown_tiles(group, parallel)
+        return split_plan(group)
+    return unsplit_plan(group)
+
+
+def unsplit_plan(group: Group) -> Plan:
+    """Each program has whole rows, which it holds if it can, and otherwise loops over."""
+    target, stream = group.setting.target, group.longest_reduced
+    tiles = _grown_tiles(group, [dim for dim in group.dims if not dim.is_reduced])
     is_held = group.inner(tiles) * math.prod(tiles.values()) <= group.resident
     if is_held or stream is None or sum(node.reduces(loop) for node, loop in stream.loops.items()) < 2:
-        return Tiling(tiles, group.resident)  # the generator loops where it must
+        return Plan.of(group, tiles, group.resident)  # the generator loops where it must
     # Few, wide programs leave their rows in the L2 cache for a second pass.
     passes_again = any(node.work == group.work for node in group.nodes if node not in stream.loops)
     across = max(group.span(node, range(node.op.num_loops), [*tiles, stream]) for node in stream.loops)
@@ -78,17 +83,19 @@ def _tiling(group: Group) -> Tiling:
         block = min(group.resident // 2, target.tile_elements * (1 if across == 1 else 2))
     prefetches = not passes_again and across == 1 and stream.extent % VECTOR_ELEMENTS == ZERO
     prefetches = prefetches and _has_room_to_prefetch(group, stream, block)
-    return Tiling(tiles, block, stream, max(1, block // across), prefetches=prefetches)
+    return Plan.of(group, tiles, block, stream, max(1, block // across), prefetches=prefetches)
 
 
-def _stencil_tiling(group: Group) -> Tiling:
+def _stencil_plan(group: Group) -> Plan:
     target = group.setting.target
     smaller = replace(target, tile_elements=max(1, target.tile_elements // _STENCIL_SHRINK))
     tiles = _grown_tiles(replace(group, setting=replace(group.setting, target=smaller)), group.dims)
-    return Tiling(tiles, group.resident, thread_elements=max(1, target.thread_elements // _STENCIL_SHRINK))
+    return Plan.of(
+        group, tiles, group.resident, thread_elements=max(1, target.thread_elements // _STENCIL_SHRINK)
+    )
 
 
-def _split_tiling(group: Group) -> Tiling:
+def split_plan(group: Group) -> Plan:
     """Each program reduces a band of several tiles, so that there are few partial results."""
     target, tiles = group.setting.target, _grown_tiles(group, group.dims)
     block = min(group.resident, group.inner(tiles) * math.prod(tiles.values()))
@@ -103,11 +110,11 @@ def _split_tiling(group: Group) -> Tiling:
     steps = min(-(-programs_of(tiles) // (target.sms * programs_per_sm)), -(-band.size // tiles[band]))
     banded = tiles | {band: tiles[band] * steps}
     if steps == 1:
-        return Tiling(tiles, group.resident)
+        return Plan.of(group, tiles, group.resident)
     if len(group.nodes) == 1:
-        return Tiling(banded, target.tile_elements)  # the generator loops
-    return Tiling(
-        banded, group.resident, band, tiles[band], prefetches=_has_room_to_prefetch(group, band, block)
+        return Plan.of(group, banded, target.tile_elements)  # the generator loops
+    return Plan.of(
+        group, banded, group.resident, band, tiles[band], prefetches=_has_room_to_prefetch(group, band, block)
     )
 
 
