@@ -200,7 +200,7 @@ class Kernel:
         return Rehearsal(self._variants.get(request.assumptions, planner).loaded, request.args)
 
     def kernel_calls(self, args: Sequence[Any], on: Planner | Target) -> list[KernelCall]:
-        """What a first call `on` a target would hand to Triton, for those who compile many kernels at once."""
+        """What a first call would hand to Triton, for those who compile many kernels at once."""
         request = self._request(checked_arguments(self.function, args, runs=False))
         planner = on if isinstance(on, Planner) else self._variants.first_planner(on)
         loaded = self._variants.get(request.assumptions, planner).loaded

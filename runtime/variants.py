@@ -1,4 +1,4 @@
-"""Chooses the program that serves a class of arguments: by the default plans, ones that fit, or the fastest."""
+"""Chooses the plans that serve a class of arguments: the default ones, ones that fit, or the fastest."""
 
 from __future__ import annotations
 

@@ -48,7 +48,8 @@ TargetName = Annotated[
 ]
 Transform = Annotated[str | None, typer.Option(metavar="FILE", help="A transform script to apply first.")]
 Output = Annotated[Path | None, typer.Option("--output", "-o", help="Write here, not to standard output.")]
-Tune = Annotated[bool, typer.Option("--tune", help="Time a few schedules on the GPU, and keep the fastest.")]
+Tune = Annotated[bool, typer.Option("--tune", help="Time each kernel's candidates, and keep the fastest.")]
+Plans = Annotated[Path | None, typer.Option(metavar="FILE", help="Tuned plans to use. --tune adds to them.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
@@ -80,6 +81,7 @@ def run(
     target: TargetName = None,
     transform: Transform = None,
     tune: Tune = False,
+    plans: Plans = None,
     cpu: Annotated[bool, typer.Option("--cpu", help="Use the interpreter even if there is a GPU.")] = False,
     seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="For random data.")] = 0,
     bisect: Annotated[
@@ -87,7 +89,7 @@ def run(
     ] = False,
 ) -> None:
     """Run a function, check it against torch, and print a summary."""
-    kernel = _compile(file, entry, target, transform, tune)
+    kernel = _compile(file, entry, target, transform, tune, plans)
 
     import torch
 
@@ -169,14 +171,19 @@ def emit(
     target: TargetName = None,
     transform: Transform = None,
     tune: Tune = False,
+    plans: Plans = None,
     output: Output = None,
 ) -> None:
     """Write a Python module that needs only torch and triton."""
     from tilewright.codegen.standalone import standalone_module
     from tilewright.compiler.assumptions import Assumptions
+    from tilewright.compiler.schedule.planner import Planner
     from tilewright.runtime.compilation import DEFAULT_TARGET, Compilation, known_target
+    from tilewright.runtime.plan_files import PlanFile
 
     model = known_target(target or DEFAULT_TARGET)
+    saved = PlanFile(plans, may_be_new=tune) if plans else None
+    planner = Planner(model).told(saved.plans if saved else {})
     compilation = Compilation(read(file), entry, read_script(transform))
     function = compilation.function
     fast = Assumptions.declared(function)
@@ -184,9 +191,9 @@ def emit(
         from tilewright.inputs import make_inputs
         from tilewright.runtime.kernel import Kernel
 
-        kernel = Kernel(compilation, None if tune and not target else model, tune)
-        fast, model = kernel.plan(*make_inputs(function, inputs or (), _planning_device(tune)))
-    write(standalone_module(function, fast, model, compilation.program), output)
+        kernel = Kernel(compilation, None if tune and not target else model, tune, saved)
+        fast, planner = kernel.plan(*make_inputs(function, inputs or (), _planning_device(tune)))
+    write(standalone_module(function, fast, planner, compilation.program), output)
 
 
 @app.command()
@@ -197,10 +204,11 @@ def explain(
     target: TargetName = None,
     transform: Transform = None,
     tune: Tune = False,
+    plans: Plans = None,
     as_json: Json = False,
 ) -> None:
     """Show what was fused, what was not and why, schedules, traffic, registers and spills."""
-    kernel = _compile(file, entry, target, transform, tune)
+    kernel = _compile(file, entry, target, transform, tune, plans)
 
     from tilewright.inputs import describe, make_inputs
 
@@ -224,10 +232,11 @@ def bench(
     target: TargetName = None,
     transform: Transform = None,
     tune: Tune = False,
+    plans: Plans = None,
     as_json: Json = False,
 ) -> None:
     """Time a function on the GPU, beside torch and the memory floor."""
-    kernel = _compile(file, entry, target, transform, tune)
+    kernel = _compile(file, entry, target, transform, tune, plans)
 
     from tilewright import summary
     from tilewright.inputs import make_inputs
@@ -249,8 +258,10 @@ def bench(
         summary.print_timings(timings, floor, default_device())
 
 
-def _compile(file: str, entry: str | None, target: str | None, transform: str | None, tune: bool) -> "Kernel":
-    return tilewright.compile(read(file), entry, target, read_script(transform), tune)
+def _compile(
+    file: str, entry: str | None, target: str | None, transform: str | None, tune: bool, plans: Path | None
+) -> "Kernel":
+    return tilewright.compile(read(file), entry, target, read_script(transform), tune, plans)
 
 
 def _planning_device(tune: bool) -> "torch.device":

@@ -32,11 +32,12 @@ from tilewright.runtime.backend.stabilisers import detach_stabilisers
 from tilewright.runtime.backend.writes import respell_writes
 from tilewright.runtime.compilation import known_target
 from tilewright.runtime.launch import is_gpu, target_of
+from tilewright.runtime.plan_files import PlanFile
 
 if TYPE_CHECKING:
     from tilewright.runtime.backend.cuda_graphs import Recorder
 
-_OPTIONS = ("target", "tune", "cudagraphs")
+_OPTIONS = ("target", "tune", "plans", "cudagraphs")
 _MODES: dict[str, dict[str, Any]] = {
     "default": {},
     "reduce-overhead": {"cudagraphs": True},
@@ -58,8 +59,9 @@ def backend(
     if unknown := options.keys() - _OPTIONS:
         help = f"the options are {', '.join(_OPTIONS)}"
         raise Error(f"this backend has no option {min(unknown)!r}", help=help)
-    target = options.get("target")
-    settings = Settings(known_target(str(target)) if target else None, bool(options.get("tune")))
+    target, tune, plans = options.get("target"), bool(options.get("tune")), options.get("plans")
+    saved = PlanFile(plans, may_be_new=tune) if plans else None
+    settings = Settings(known_target(str(target)) if target else None, tune, saved)
     compile = partial(_compile, settings, _recorder() if options.get("cudagraphs") else None)
     detach_stabilisers(module)
     with_views = take_views_apart(module)

@@ -24,6 +24,7 @@ from tilewright.runtime.backend.partition import Partition, Step
 from tilewright.runtime.backend.placement import Placement
 from tilewright.runtime.compilation import Compilation
 from tilewright.runtime.kernel import Kernel
+from tilewright.runtime.plan_files import PlanFile
 
 _REMEMBERED_KERNELS = 1024
 _OPS_IN_A_NAME = 3
@@ -33,6 +34,7 @@ _OPS_IN_A_NAME = 3
 class Settings:
     target: Target | None = None
     tune: bool = False
+    plans: PlanFile | None = None
 
 
 @dataclass(frozen=True)
@@ -99,7 +101,9 @@ def _layouts(arguments: Sequence[Any]) -> tuple[Any, ...]:
 @functools.lru_cache(_REMEMBERED_KERNELS)
 def _kernel(text: str, settings: Settings) -> Kernel:
     """Equal regions, as in the layers of a model, share one."""
-    return Kernel(Compilation(Source("<torch.compile>", text)), settings.target, settings.tune)
+    return Kernel(
+        Compilation(Source("<torch.compile>", text)), settings.target, settings.tune, settings.plans
+    )
 
 
 def _name(nodes: Sequence[Node]) -> str:

@@ -15,8 +15,10 @@ from tests.support.memory import OverBudget, watch_memory
 from tilewright.compiler.assumptions import Assumptions
 from tilewright.compiler.ir.verifier import verify
 from tilewright.compiler.passes.registry import PASSES
+from tilewright.compiler.schedule.planner import Planner
 from tilewright.compiler.schedule.target import target_named
 from tilewright.compiler.syntax.parser import parse
+from tilewright.compiler.syntax.printer import print_op
 from tilewright.runtime.compare import Expected
 from tilewright.runtime.compilation import Compilation
 from tilewright.runtime.launch import Constants, LoadedProgram
@@ -27,6 +29,23 @@ CPU, _META = torch.device("cpu"), torch.device("meta")
 H100 = target_named("sm_90")
 _TINY = target_named("tiny")
 
+
+class _Whimsical(Planner):
+    """Takes any of a dispatch's candidates and fallbacks, by its key."""
+
+    def for_group(self, group):
+        return self._any(Planner(self.target, lists_alternatives=True).for_group(group))
+
+    def for_loop(self, loop, setting):
+        return self._any(Planner(self.target, lists_alternatives=True).for_loop(loop, setting))
+
+    @staticmethod
+    def _any(choice):
+        plans = [*choice.candidates, *choice.fallbacks] or [choice.plan]
+        return replace(choice, plan=random.Random(choice.key).choice(plans))
+
+
+_CRAMPED = replace(H100, sms=3, resident_bytes=8192, tile_elements=1024, dot_tile=32, launch_bytes=4096)
 VARIANTS = {
     # The target, and whether the code is specialised for the arguments' sizes and strides.
     "tiny": (_TINY, True),
@@ -35,10 +54,8 @@ VARIANTS = {
     "sm_90-general": (H100, False),
     # On these, modest inputs get the large tiles of an H100's large inputs, and its loops.
     "one-sm": (replace(H100, sms=1), True),
-    "cramped": (
-        replace(H100, sms=3, resident_bytes=8192, tile_elements=1024, dot_tile=32, launch_bytes=4096),
-        True,
-    ),
+    "cramped": (_CRAMPED, True),
+    "candidates": (_Whimsical(_CRAMPED), True),
 }
 
 
@@ -63,6 +80,7 @@ class Case:
     def __init__(self, text: str, device: torch.device = CPU, budget: float = math.inf):
         self.compilation = Compilation(text)
         self._text, self._device, self._budget, self._inexact = text, device, budget, inexact_results(text)
+        self._evaluated = set()
         self.schedules = 0  # under which the kernels have run
         # Where it can, the reference stays on the CPU, so that a GPU's failure has the same input there.
         self._home = CPU if HUGE not in text else _META if device == CPU else device
@@ -129,7 +147,9 @@ class Case:
     def _check_after(self, name: str, function) -> None:
         try:
             verify(function)
-            self._compare(evaluate(function, self.args, self._home))
+            if (text := print_op(function)) not in self._evaluated:
+                self._compare(evaluate(function, self.args, self._home))
+                self._evaluated.add(text)
         except Exception as error:
             raise AssertionError(f"after {name}: {error}") from error
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from tests.support.filecheck import run_pass
 from tilewright.compiler.analysis.sizes import CLASSES, SizeClass
 from tilewright.compiler.diagnostics import ExecutionError
+from tilewright.compiler.passes.registry import PASSES
 from tilewright.compiler.syntax.parser import parse
 from tilewright.runtime.reference import evaluate
 
@@ -239,3 +239,9 @@ def test_normalize_keeps_results_within_size_classes(seed):
         function.attrs["arg_attrs"] = tuple({CLASSES: tuple(map(size_class, arg.shape))} for arg in args)
         run_pass(rewritten, "normalize")
         assert_same(module.entry(None), function, args)
+
+
+def run_pass(module, name):
+    for function in module.functions:
+        PASSES[name](function)
+    module.verify()

@@ -1,6 +1,7 @@
 """Fallbacks, tuning and the decisions kept on disk. The interpreter plays the GPU, and clocks are made up."""
 
 import dataclasses
+import json
 import math
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -16,9 +17,19 @@ from tilewright.runtime.compilation import Compilation
 from tilewright.runtime.kernel import Kernel
 
 H100 = target_named("sm_90")
-MODELS = [dataclasses.replace(H100, sms=H100.sms + position) for position in range(4)]
 X = torch.randn(5, 4)
+ARGS = torch.randn(16, 1024), torch.randn(2048)
 FITS, SPILLS, SPILLS_MORE, TOO_LARGE = (0, 0), (0, 8), (0, 64), (10**6, 0)
+
+
+def apart(x, y):
+    return x.softmax(-1), y.exp()
+
+
+@pytest.fixture(scope="module")
+def text():
+    """Of two kernels: one for rows, and one elementwise."""
+    return str(tw.export(apart, *ARGS))
 
 
 @pytest.fixture(autouse=True)
@@ -28,33 +39,35 @@ def empty_cache(tmp_path, monkeypatch):
     monkeypatch.setattr(stored_programs, "_WORTH_SECONDS", math.inf)
 
 
+def dispatches(loaded):
+    by_name = {name: kernel.dispatch for name, kernel in loaded.program.kernels.items()}
+    return {"rows" if len(d.ops) > 1 else "elements": (name, d) for name, d in by_name.items()}
+
+
 @pytest.fixture
 def gpu(monkeypatch):
-    """Four models, whose programs have the given text, resources and times. `timed` lists those timed."""
-    gpu = SimpleNamespace(texts=[ADD] * 4, marks=range(4), uses=[FITS] * 4, seconds=[1] * 4, timed=[], now=0)
-    gpu.probed, gpu.ran, gpu.trial_seconds = [], None, 0
-    lower, generate, host_on = Compilation.lower, stored_programs.program_of, launch.LoadedProgram.host_on
+    """`uses` lists what the kernel for rows needs under each plan that it tries, and `seconds` times a call.
 
-    def lowered(self, assumptions, model):
-        gpu.lowering = MODELS.index(model)
-        return lower(Compilation(gpu.texts[gpu.lowering]), assumptions, model)
-
-    def marked(lowered):
-        program = generate(lowered)
-        return dataclasses.replace(program, host=f"{program.host}  # {gpu.marks[gpu.lowering]}")
-
-    def position(loaded):
-        return int(loaded.program.host[-1])
+    `ran` has the dispatches of the last call, and `timed` those of each call that was timed.
+    """
+    gpu = SimpleNamespace(
+        uses=[], plans=[], timed=[], ran=None, now=0, trial_seconds=0, spoils=lambda ran: False
+    )
+    gpu.seconds = lambda ran: 1
+    host_on = launch.LoadedProgram.host_on
 
     def early_launches(loaded, args, target):
-        gpu.probed.append(position(loaded))
-        shared, spill = gpu.uses[position(loaded)]
-        return [SimpleNamespace(fits=lambda target: shared <= target.shared_bytes, spill_bytes=spill)]
+        name, rows = dispatches(loaded)["rows"]
+        gpu.plans += [rows.choice.plan] * (rows.choice.plan not in gpu.plans)
+        shared, spill = [*gpu.uses, *[FITS] * len(gpu.plans)][gpu.plans.index(rows.choice.plan)]
+        return [SimpleNamespace(name=name, fits=lambda t: shared <= t.shared_bytes, spill_bytes=spill)]
 
     def recording_host(loaded, device):
         def host(*args, device):
-            gpu.ran = position(loaded)
-            return host_on(loaded, device)(*args, device=device)
+            gpu.ran = {role: dispatch for role, (_, dispatch) in dispatches(loaded).items()}
+            *results, last = host_on(loaded, device)(*args, device=device)
+            last[-1] += gpu.spoils(gpu.ran)
+            return *results, last
 
         return host
 
@@ -62,106 +75,206 @@ def gpu(monkeypatch):
         call()
         gpu.timed.append(gpu.ran)
         gpu.now += gpu.trial_seconds
-        if isinstance(seconds := gpu.seconds[gpu.ran], BaseException):
-            raise seconds
-        return seconds
+        return gpu.seconds(gpu.ran)
 
-    monkeypatch.setattr(Compilation, "lower", lowered)
     monkeypatch.setattr(launch.LoadedProgram, "host_on", recording_host)
     monkeypatch.setattr(launch, "is_gpu", lambda device: True)
-    monkeypatch.setattr(stored_programs, "program_of", marked)
     monkeypatch.setattr(variants, "early_launches", early_launches)
-    monkeypatch.setattr(variants, "candidates", lambda target: MODELS)
-    monkeypatch.setattr(variants, "fallbacks", lambda target: MODELS[1:])
     monkeypatch.setattr(timing, "gpu_seconds", gpu_seconds)
     monkeypatch.setattr(tuning, "time", SimpleNamespace(monotonic=lambda: gpu.now))
     return gpu
 
 
 def chosen(gpu, kernel):
-    """The model that a call runs, which `explain` must describe."""
-    torch.testing.assert_close(kernel(X, X), X + X)
-    assert kernel.explain(X, X).model == MODELS[gpu.ran]
+    """The dispatches that a call runs."""
+    torch.testing.assert_close(kernel(*ARGS), apart(*ARGS))
     return gpu.ran
 
 
+def warps(ran):
+    return {role: dispatch.schedule.num_warps for role, dispatch in ran.items()}
+
+
+def tile(dispatch):
+    return math.prod(size for _, size in dispatch.choice.plan.tiles)
+
+
 @pytest.mark.parametrize(
-    ("uses", "expected", "probed"),
+    ("uses", "expected"),
     [
-        ([FITS, FITS, FITS, FITS], 0, 1),
-        ([SPILLS, TOO_LARGE, FITS, FITS], 2, 3),
-        ([TOO_LARGE, SPILLS_MORE, SPILLS, SPILLS], 2, 4),
-        ([SPILLS_MORE, TOO_LARGE, TOO_LARGE, SPILLS_MORE], 0, 4),
+        ([FITS], 0),
+        ([SPILLS, TOO_LARGE, FITS], 2),
+        ([TOO_LARGE, SPILLS_MORE, SPILLS, SPILLS, SPILLS], 2),
+        ([SPILLS_MORE, TOO_LARGE, TOO_LARGE, SPILLS_MORE, SPILLS_MORE], 0),
     ],
 )
-def test_the_default_is_the_first_that_fits_or_else_the_least_bad(gpu, uses, expected, probed):
+def test_a_kernel_takes_the_first_plan_that_fits_or_else_the_least_bad(gpu, text, uses, expected):
     gpu.uses = uses
-    assert chosen(gpu, tw.compile(ADD)) == expected
-    assert gpu.probed == list(range(probed))
+    ran = chosen(gpu, tw.compile(text))
+    assert ran["rows"].choice.plan == gpu.plans[expected]
+    assert len(gpu.plans) == len(uses)
+    assert ran["elements"].choice.is_default
     assert gpu.timed == []
 
 
-def test_a_schedule_that_really_spills_is_replaced():
-    roomy = dataclasses.replace(H100, resident_bytes=4 * H100.resident_bytes)
-    report = Kernel(Compilation(SOFTMAX), roomy).explain(torch.empty(512, 65536, device="meta"))
-    assert [launch.spill_bytes for launch in report.launches] == [0] * len(report.launches)
-    assert report.adjustments
-    assert "not the model's first pick" in str(report)
+def test_a_kernel_that_really_spills_is_replaced_and_changes_no_other():
+    def function(x, y):
+        return x.softmax(-1), y.softmax(-1)
+
+    def report(length):
+        args = torch.empty(512, length, device="meta"), torch.empty(4096, 1024, device="meta")
+        roomy = dataclasses.replace(H100, resident_bytes=4 * H100.resident_bytes)
+        return Kernel(Compilation(str(tw.export(function, *args))), roomy).explain(*args)
+
+    spilling, fitting = report(65536), report(2048)
+    assert [launch.spill_bytes for launch in spilling.launches] == [0, 0]
+    assert list(spilling.adjustments) == [spilling.launches[0].name]
+    assert not fitting.adjustments
+    assert spilling.launches[1].source == fitting.launches[1].source
+    assert "not on the default plan" in str(spilling)
+
+
+def test_each_kernel_is_tuned_alone_for_its_tile_and_then_its_warps(gpu, text):
+    default = chosen(gpu, tw.compile(text))
+
+    def seconds(ran):
+        is_halved = 2 * tile(ran["elements"]) == tile(default["elements"])
+        has_more_warps = warps(ran)["rows"] > warps(default)["rows"]
+        return 4 - is_halved - (has_more_warps and tile(ran["rows"]) == tile(default["rows"]))
+
+    gpu.seconds, kernel = seconds, tw.compile(text, tune=True)
+    best = chosen(gpu, kernel)
+    assert seconds(best) == 2
+    assert tile(best["rows"]) == tile(default["rows"])
+    assert len(kernel.explain(*ARGS).adjustments) == 2
+    assert len({tuple(d.choice.plan for d in ran.values()) for ran in gpu.timed}) == len(gpu.timed) > 6
+
+
+def all_but_the_default_are_faster(ran):
+    return 1 + sum(dispatch.choice.is_default for dispatch in ran.values())
+
+
+def defaults(ran):
+    return [role for role, dispatch in ran.items() if dispatch.choice.is_default]
+
+
+def test_a_gain_that_may_be_noise_does_not_win(gpu, text):
+    gpu.seconds = lambda ran: 1000 + all_but_the_default_are_faster(ran)
+    assert len(defaults(chosen(gpu, tw.compile(text, tune=True)))) == 2
+
+
+def test_a_candidate_that_spills_is_not_timed(gpu, text):
+    gpu.seconds, gpu.uses = all_but_the_default_are_faster, [FITS, *[SPILLS] * 20]
+    assert defaults(chosen(gpu, tw.compile(text, tune=True))) == ["rows"]
+    assert all(ran["rows"].choice.is_default for ran in gpu.timed)
+
+
+def test_a_candidate_that_differs_in_its_last_element_is_not_timed(gpu, text, monkeypatch):
+    monkeypatch.setattr("tilewright.runtime.agreement._PIECE", 512)
+    gpu.seconds, gpu.spoils = (
+        all_but_the_default_are_faster,
+        lambda ran: not ran["elements"].choice.is_default,
+    )
+    assert defaults(chosen(gpu, tw.compile(text, tune=True))) == ["elements"]
+
+
+def test_each_kernel_has_its_own_budget(gpu, text):
+    gpu.trial_seconds = 0.4 * tuning.BUDGET_SECONDS
+    chosen(gpu, tw.compile(text, tune=True))
+    assert [len(defaults(ran)) for ran in gpu.timed] == [2, 1, 1, 1, 1]
+
+
+def test_decisions_are_made_once_and_tuned_ones_serve_only_tuned_kernels(gpu, text):
+    gpu.seconds = all_but_the_default_are_faster
+    assert defaults(chosen(gpu, tw.compile(text, tune=True))) == []
+    gpu.timed, gpu.plans = [], []
+    assert defaults(chosen(gpu, tw.compile(text, tune=True))) == []
+    assert len(defaults(chosen(gpu, tw.compile(text)))) == 2
+    assert gpu.timed == gpu.plans == []
+
+
+def failing_at_the_third_trial(gpu, error):
+    def seconds(ran):
+        if len(gpu.timed) == 3:
+            raise error
+        return all_but_the_default_are_faster(ran)
+
+    return seconds
+
+
+def test_an_interrupted_tuning_leaves_nothing_behind(gpu, text, tmp_path):
+    gpu.seconds = failing_at_the_third_trial(gpu, KeyboardInterrupt())
+    kernel = tw.compile(text, tune=True, plans=tmp_path / "plans.json")
+    with pytest.raises(KeyboardInterrupt):
+        kernel(*ARGS)
+    assert not (tmp_path / "plans.json").exists()
+    with ThreadPoolExecutor(1) as other_thread:
+        assert defaults(other_thread.submit(chosen, gpu, kernel).result(timeout=120)) == []
+
+
+def test_tuning_without_memory_uses_the_defaults_and_is_tried_again_later(gpu, text):
+    gpu.seconds = failing_at_the_third_trial(gpu, torch.OutOfMemoryError())
+    with pytest.warns(UserWarning, match="no memory"):
+        assert len(defaults(chosen(gpu, tw.compile(text, tune=True)))) == 2
+    assert defaults(chosen(gpu, tw.compile(text, tune=True))) == []
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_saved_plans_give_the_same_kernels_elsewhere_with_no_tuning(
+    gpu, text, tmp_path, monkeypatch, encoding
+):
+    gpu.seconds, path = all_but_the_default_are_faster, tmp_path / "plans.json"
+    tuned = chosen(gpu, tw.compile(text, tune=True, plans=path))
+    path.write_text(path.read_text().replace("\n", "\r\n"), encoding)
+    monkeypatch.setenv("TILEWRIGHT_CACHE_DIR", str(tmp_path / "another machine"))
+    gpu.timed = []
+    for tune in (False, True):
+        again = chosen(gpu, tw.compile(f"// moved down a line\n{text}", tune=tune, plans=path))
+        assert [d.schedule for d in again.values()] == [d.schedule for d in tuned.values()]
+    assert gpu.timed == []
+
+
+FORMAT_1 = """{"format": 1, "plans": {
+  "sm_90 512x1024 f3e102f095f7": {"resident": 32768, "tiles": [[0, 2]], "settings": {"num_warps": 8}}
+}}"""
+
+
+def test_a_file_of_format_1_still_names_its_dispatch(tmp_path):
+    (path := tmp_path / "plans.json").write_text(FORMAT_1)
+    x = torch.empty(512, 1024, device="meta")
+    (launch,) = tw.compile(SOFTMAX, plans=path).explain(x).launches
+    assert (launch.grid, launch.num_warps) == ((256,), 8)
 
 
 @pytest.mark.parametrize(
-    ("setting", "winner", "timed"),
+    ("old", "new", "message"),
     [
-        ({}, 3, [0, 1, 2, 3]),
-        ({"seconds": [1, 0.99, 1, 2]}, 0, [0, 1, 2, 3]),
-        ({"uses": [FITS, FITS, TOO_LARGE, SPILLS]}, 1, [0, 1]),
-        ({"uses": [SPILLS, FITS, FITS, SPILLS]}, 2, [1, 2]),
-        ({"marks": [0, 0, 2, 2]}, 2, [0, 2]),
-        ({"texts": [ADD, ADD, ADD, ADD.replace("linalg.add", "linalg.mul")]}, 2, [0, 1, 2]),
-        ({"texts": [ADD, "not a program", ADD, ADD]}, 3, [0, 2, 3]),
-        ({"trial_seconds": 4}, 1, [0, 1]),
+        ('"format": 1', '"format": 2', "format 2"),
+        ("}}\n}}", "", "not a file of plans"),
+        ("resident", "residents", "not a file of plans"),
+        ("num_warps", "warps", "unknown setting 'warps'"),
+        ("[0, 2]", "[0, 0]", "not a positive integer"),
+        ("[0, 2]", "[7, 2]", "other dimensions"),
     ],
-    ids=["fastest", "noise", "excess", "pick spills", "duplicates", "wrong", "refused", "budget"],
 )
-def test_tuning(gpu, setting, winner, timed):
-    vars(gpu).update({"seconds": [4, 3, 2, 1], **setting})
-    assert chosen(gpu, tw.compile(ADD, tune=True)) == winner
-    assert gpu.timed == timed
-    assert gpu.now <= tuning.BUDGET_SECONDS
+def test_a_bad_file_of_plans_is_an_error(tmp_path, old, new, message):
+    (path := tmp_path / "plans.json").write_text(FORMAT_1.replace(old, new))
+    with pytest.raises(tw.Error, match=message):
+        tw.compile(SOFTMAX, plans=path).plan(torch.empty(512, 1024, device="meta"))
 
 
-def test_a_difference_in_the_last_part_of_a_result_is_noticed(gpu, monkeypatch):
-    monkeypatch.setattr("tilewright.runtime.agreement._PIECE", 8)
-    gpu.texts, gpu.seconds = [ADD, *[ADD.replace("linalg.add", "linalg.mul")] * 3], [4, 3, 2, 1]
-    x = torch.full((5, 4), 2.0)
-    x[-1, -1] = 3
-    assert tw.compile(ADD, tune=True)(x, x)[-1, -1] == 6
+def test_a_missing_file_of_plans_is_an_error_unless_tuning_will_make_it(tmp_path):
+    with pytest.raises(tw.Error, match="cannot read the plans"):
+        tw.compile(SOFTMAX, plans=tmp_path / "plans.json")
 
 
-def test_decisions_are_made_once_and_tuned_ones_serve_only_tuned_kernels(gpu):
-    gpu.uses, gpu.seconds = [SPILLS, FITS, FITS, FITS], [4, 3, 1, 2]
-    assert chosen(gpu, tw.compile(ADD, tune=True)) == 2
-    gpu.timed, gpu.probed = [], []
-    assert chosen(gpu, tw.compile(ADD, tune=True)) == 2
-    assert chosen(gpu, tw.compile(ADD)) == 1
-    assert gpu.timed == gpu.probed == []
-
-
-def test_an_interrupted_tuning_leaves_nothing_behind(gpu):
-    gpu.seconds, kernel = [4, 3, KeyboardInterrupt(), 1], tw.compile(ADD, tune=True)
-    with pytest.raises(KeyboardInterrupt):
-        kernel(X, X)
-    gpu.seconds[2] = 2
-    with ThreadPoolExecutor(1) as other_thread:
-        assert other_thread.submit(chosen, gpu, kernel).result(timeout=60) == 3
-
-
-def test_tuning_without_memory_uses_the_pick_and_is_tried_again_later(gpu):
-    gpu.seconds = [4, 3, torch.OutOfMemoryError(), 1]
-    with pytest.warns(UserWarning, match="no memory"):
-        assert chosen(gpu, tw.compile(ADD, tune=True)) == 0
-    gpu.seconds[2] = 2
-    assert chosen(gpu, tw.compile(ADD, tune=True)) == 3
+def test_the_backend_saves_the_plans_of_all_its_regions(gpu, tmp_path, monkeypatch):
+    monkeypatch.setattr(variants, "early_launches", lambda *args: [])
+    options = {"tune": True, "plans": str(tmp_path / "plans.json")}
+    torch.testing.assert_close(
+        torch.compile(apart, backend="tilewright", options=options)(*ARGS), apart(*ARGS)
+    )
+    assert len(json.loads((tmp_path / "plans.json").read_text())["plans"]) == 2
 
 
 def test_tuning_on_the_cpu_says_once_that_it_cannot():
@@ -201,21 +314,21 @@ def test_arguments_that_are_refused_decide_nothing_for_their_class():
     assert not cache.folder().exists()
 
 
-@pytest.mark.parametrize("damage", [b"", b"\xff\x00", repr(MODELS[1]).encode()[:-9], b"Target(sms=1)"])
-def test_a_damaged_entry_is_decided_again(gpu, damage):
-    gpu.uses = [SPILLS, SPILLS, FITS, FITS]
-    chosen(gpu, tw.compile(ADD))
+@pytest.mark.parametrize("kept", [0, 20, -9])
+def test_a_damaged_entry_is_decided_again(gpu, text, kept):
+    gpu.uses = [SPILLS, SPILLS, FITS]
+    chosen(gpu, tw.compile(text))
     (entry,) = cache.folder().iterdir()
     intact = entry.read_bytes()
-    entry.write_bytes(damage)
-    assert chosen(gpu, tw.compile(ADD)) == 2
+    entry.write_bytes(intact[:kept])
+    assert chosen(gpu, tw.compile(text))["rows"].choice.plan == gpu.plans[2]
     assert entry.read_bytes() == intact
 
 
-def test_a_cache_that_cannot_be_written_is_harmless(gpu):
+def test_a_cache_that_cannot_be_written_is_harmless(gpu, text):
     cache.folder().write_text("a file, where the folder should be")
-    gpu.seconds = [4, 1, 2, 3]
-    assert chosen(gpu, tw.compile(ADD, tune=True)) == 1
+    gpu.seconds = all_but_the_default_are_faster
+    assert defaults(chosen(gpu, tw.compile(text, tune=True))) == []
 
 
 @pytest.mark.parametrize("dtype", ["f32", "bf16"])

@@ -19,9 +19,10 @@ from filecheck.matcher import Matcher
 from filecheck.options import parse_argv_options
 
 from tests.support.mlir_opt import MLIR_OPT
-from tilewright.compiler.passes.registry import PASSES
+from tilewright.compiler.diagnostics import Source
+from tilewright.compiler.schedule.target import target_named
 from tilewright.compiler.syntax.parser import parse
-from tilewright.compiler.transform.interpreter import apply_transforms
+from tilewright.opt import optimize
 from tilewright.runtime.compare import Expected
 from tilewright.runtime.reference import evaluate
 
@@ -34,24 +35,17 @@ def run_filecheck(path):
     runs = RUN.findall(text)
     assert runs, f"{path} has no RUN line"
     for flags, options in runs:
-        before, after = parse(text, str(path)), parse(text, str(path))
-        for flag in shlex.split(flags):
-            run_pass(after, flag.removeprefix("--"))
+        before = parse(text, str(path))
+        words = shlex.split(flags)
+        target = next((w.removeprefix("--target=") for w in words if w.startswith("--target=")), "sm_90")
+        names = [word.removeprefix("--") for word in words if not word.startswith("--target=")]
+        after = optimize(Source(str(path), text), names, target_named(target))
         match(str(after), path, shlex.split(options))
         assert_upstream_accepts(str(after))
         for original, rewritten in zip(before.functions, after.functions, strict=True):
             for spelled in re.findall(rf"^// ARGS: @{original.symbol}\b(.*)$", text, re.MULTILINE) or [""]:
                 if spelled.strip() != "skip":
                     assert_same_results(original, rewritten, random_arguments(original, spelled))
-
-
-def run_pass(module, name):
-    if name == "transform-interpreter":
-        apply_transforms(module)
-    else:
-        for function in module.functions:
-            PASSES[name](function)
-    module.verify()
 
 
 def match(output, path, options):
