@@ -102,6 +102,12 @@ def test_a_cast_overflows_as_in_the_installed_torch(device, dtype):
     assert not check(lambda x: x.to(dtype).float(), x).kept
 
 
+def test_an_exported_cast_passes_the_gradient_of_what_overflows(device):
+    x = torch.tensor([1.0, 448, -1e4], device=device, requires_grad=True)
+    kernel = tw.compile(tw.export(lambda x: x.to(torch.float8_e4m3fn).float(), x))
+    assert torch.autograd.grad(kernel(x).sum(), x)[0].tolist() == [1, 1, 1]
+
+
 @torch.library.custom_op("tests::noise", mutates_args=())
 def noise(x: torch.Tensor) -> torch.Tensor:
     return torch.rand_like(x)

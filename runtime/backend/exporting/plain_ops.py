@@ -47,6 +47,8 @@ def has_plain_gradient(op: Any, args: Any, kwargs: Any, traced: Sequence[Node] =
         return not args[0].dim()
     if op in (aten.max.default, aten.min.default, aten.pow.Tensor_Scalar, aten.pow_.Scalar):
         return True
+    if torch.float8_e4m3fn in (getattr(each, "dtype", each) for each in (*args[:1], kwargs.get("dtype"))):
+        return base_name(op) in _PLAIN - {"to_copy", "copy"}  # a cast that saturates is lowered to a clamp
     if base_name(op) in _PLAIN:
         return not kwargs.get("rounding_mode")
     return bool(traced) and _is_polynomial(traced)
