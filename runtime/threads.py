@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import functools
 import os
 import sys
@@ -70,9 +71,16 @@ def in_own_thread(work: Callable[[], Result]) -> Result:
         finally:
             running.release()
 
+    def start(thread: threading.Thread) -> None:
+        try:
+            thread.start()
+        except RuntimeError:
+            run()
+
     running.acquire()
     try:
-        threading.Thread(target=run, name="tilewright").start()
+        # Python waits for a `Thread` at exit. Starting one waits on an `Event`, so a bare thread does it.
+        _thread.start_new_thread(start, (threading.Thread(target=run, name="tilewright", daemon=False),))
     except RuntimeError:  # Python is shutting down, or the process has all the threads that it may
         return work()
     while not running.acquire(timeout=_POLL_SECONDS):

@@ -20,6 +20,7 @@ import tilewright as tw
 from tests.support.programs import ADD, SCALE, SOFTMAX
 from tilewright.compiler.schedule import groups
 from tilewright.runtime import cache, interpreter, kernel, operators
+from tilewright.runtime.threads import in_own_thread
 
 X = torch.arange(8.0).view(2, 4)
 PATIENCE = 60  # seconds, after which a wait counts as a hang
@@ -40,7 +41,8 @@ def interrupted(work, at=None):
         if passed == at:
             raise KeyboardInterrupt
 
-    with suppress(KeyboardInterrupt):
+    # numpy turns what is raised in an `__index__` into a TypeError, which Triton wraps.
+    with suppress(*([KeyboardInterrupt, stock.InterpreterError] if at else [])):
         sys.setprofile(step)
         try:
             work()
@@ -75,6 +77,15 @@ def test_a_kernel_whose_first_call_was_interrupted_still_works():
         interrupted(lambda add=add: add(X, X), point)
         assert process_state() == before, point
         assert add(X, X).equal(2 * X)
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_work_in_its_own_thread_is_not_repeated_by_an_interrupted_caller():
+    threads = []
+    for point in some_points(lambda: in_own_thread(int), 100):
+        interrupted(lambda: in_own_thread(lambda: threads.append(threading.get_ident())), point)
+    in_own_thread(lambda: threads.append(threading.get_ident()))
+    assert threading.get_ident() not in threads
 
 
 def test_an_interrupted_write_leaves_the_old_entry_or_the_new():
