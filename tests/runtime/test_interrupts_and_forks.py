@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 import signal
 import sys
 import threading
@@ -133,7 +134,7 @@ def test_an_interrupt_does_not_reach_triton_while_it_hashes_a_kernel():
             assembly.append(each.explain(X, X).launches[0].ptx)
     finally:
         signal.signal(signal.SIGUSR1, handler)
-    assert "mul.f32" in assembly[0] and "sub.f32" in assembly[1]
+    assert re.search(r"mul\S*f32", assembly[0]) and re.search(r"sub\S*f32", assembly[1])
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
