@@ -6,8 +6,8 @@ import os
 from pathlib import Path
 
 from tilewright.compiler.diagnostics import Error, Source
+from tilewright.compiler.iree.detection import parse_any
 from tilewright.compiler.syntax.module import Module
-from tilewright.compiler.syntax.parser import parse
 
 SourceLike = str | os.PathLike[str] | Source
 
@@ -34,4 +34,4 @@ def read_source(source: SourceLike) -> Source:
 
 def read_module(source: SourceLike, lenient: bool = False) -> Module:
     """If `lenient`, an unsupported function is an error only once it is asked for."""
-    return parse(read_source(source), lenient=lenient)
+    return parse_any(read_source(source), lenient)

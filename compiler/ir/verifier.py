@@ -49,7 +49,7 @@ class _Walk:
                     op, f"uses {called(operand)}, whose definition does not come before it", operand
                 )
         if not is_opaque(op.name):
-            _check(op)
+            verify_op(op)
         for region in op.regions:
             self._visit_block(region, set() if op.name in ISOLATED else visible)
 
@@ -69,7 +69,8 @@ class _Walk:
         return dominates(value, self.root) if self.root.is_attached else not self.root.contains(value)
 
 
-def _check(op: Op) -> None:
+def verify_op(op: Op) -> None:
+    """Checks one op, and neither what it holds nor where its operands come from."""
     if (rule := RULES.get(op.name)) is None:
         raise invalid(op, "is not a supported op")
     fixed = op.fixed_operands if op.static_lists else op.operands

@@ -60,6 +60,13 @@ class Unsupported(OpaqueAttr):
     as_tensor: Dense | None = None  # exporters write a convolution's strides as a vector
 
 
+@dataclass(frozen=True)
+class Elided(Unsupported):
+    """A constant whose data the file lacks."""
+
+    type: TensorType = field(kw_only=True)
+
+
 def inside_angles(text: str) -> str:
     return text[text.index("<") + 1 : -1].strip()
 
@@ -229,7 +236,7 @@ class AttributeReader:
             if (found := self._resources.get(unquote(text))) is None:
                 help = "print the module without eliding large constants"
                 error = self.error(f"the file has no data for the resource {shorten(text)}", token, help)
-                return Unsupported(f"{token.value} : {type}", error)
+                return Elided(f"{token.value} : {type}", error, type=type)
             return read_resource(found, type, span)
 
         value = self._typed(token, spelled, read)

@@ -14,6 +14,7 @@ from tilewright.compiler.ir.named_ops import NAMED_OPS
 from tilewright.compiler.ir.scalar_ops import SCALAR_OPS
 from tilewright.compiler.ir.types import I1, INDEX, ScalarType, TensorType, Type
 from tilewright.compiler.syntax import control_forms, transforms
+from tilewright.compiler.syntax.attributes import Elided
 from tilewright.compiler.syntax.form_parts import arrow_types, read_functional, read_modifiers, terminator
 from tilewright.compiler.syntax.lexer import unquote
 from tilewright.compiler.syntax.properties import constant_type, split_operands
@@ -73,7 +74,7 @@ def _assertion(scope: Scope, op: Draft, condition: Node, message: Node) -> None:
 
 def _constant(scope: Scope, op: Draft, literal: Node) -> None:
     op.attrs["value"] = scope.attribute(literal)
-    op.types = [constant_type(op)]
+    op.types = [value.type if isinstance(value := op.attrs["value"], Elided) else constant_type(op)]
 
 
 def _like(value: Value, element: ScalarType) -> Type:

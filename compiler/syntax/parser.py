@@ -23,7 +23,9 @@ SPLIT = re.compile(r"// -----[ \t\r]*$", re.MULTILINE)
 _FUNCTION_NAME = re.compile(r"^[^/\n]*?\bfunc\s+(?:\w+\s+)?@([\w$.\-]+)", re.MULTILINE)
 
 
-def parse(text: str | Source, name: str = "<string>", *, lenient: bool = False) -> Module:
+def parse(
+    text: str | Source, name: str = "<string>", *, lenient: bool = False, reader: type[Reader] = Reader
+) -> Module:
     """Reads a whole file, `// -----` chunks and all. `name` is what errors call a `str`.
 
     If `lenient`, a function that is invalid or out of scope is left out with its callers, and its error
@@ -32,7 +34,7 @@ def parse(text: str | Source, name: str = "<string>", *, lenient: bool = False) 
     source = text if isinstance(text, Source) else Source(name, text)
     if source.text.startswith("\ufeff"):
         source = Source(source.name, source.text[1:])
-    return _read(_chunks(source), lenient)
+    return _read(_chunks(source), reader(source, lenient))
 
 
 def _chunks(source: Source) -> list[Span]:
@@ -44,6 +46,7 @@ def _chunks(source: Source) -> list[Span]:
 def _read_chunk(reader: Reader, chunk: Span) -> Block:
     source, block, lexemes = chunk.source, Block(), list(scan(chunk))
     try:
+        lexemes = list(reader.prepare(lexemes))
         items = parse_items(source, lexemes) if reader.lenient else parse_tree(source, lexemes).children
         with reader.nested():
             reader.read_file(items, block)
@@ -54,9 +57,8 @@ def _read_chunk(reader: Reader, chunk: Span) -> Block:
 
 
 @collector_paused
-def _read(chunks: Sequence[Span], lenient: bool) -> Module:
-    source = chunks[0].source
-    reader, blocks = Reader(source, lenient), []
+def _read(chunks: Sequence[Span], reader: Reader) -> Module:
+    source, lenient, blocks = reader.source, reader.lenient, []
     for chunk in chunks:
         known = len(reader.failures)
         try:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from lark import Token, Tree
@@ -18,7 +19,7 @@ from tilewright.compiler.ir.verifier import ISOLATED, is_opaque, verify
 from tilewright.compiler.ir.verifier_rules import listed
 from tilewright.compiler.syntax.equivalents import EQUIVALENTS
 from tilewright.compiler.syntax.forms import READERS
-from tilewright.compiler.syntax.lexer import unquote
+from tilewright.compiler.syntax.lexer import Lexeme, unquote
 from tilewright.compiler.syntax.module import Failure
 from tilewright.compiler.syntax.properties import constant_type, take_properties
 from tilewright.compiler.syntax.recovery import Unreadable
@@ -41,6 +42,10 @@ class Reader(Scope):
         self.lenient = lenient
         self.failures: list[Failure] = []
         self._depth = 0
+
+    def prepare(self, lexemes: Sequence[Lexeme]) -> Sequence[Lexeme]:
+        """What the grammar is given. A front end takes its own ops out here."""
+        return lexemes
 
     def read_file(self, items: Sequence[Node], block: Block) -> None:
         for item in items:
@@ -107,30 +112,45 @@ class Reader(Scope):
     def _operation(self, draft: Draft, results: Node, form: Node) -> None:
         if shape_of(draft.name) is None and not is_opaque(draft.name):
             raise unsupported_op(draft.spelled, draft.span)
-        if self._depth > limits.REGION_DEPTH:
-            raise draft.error(f"is nested in more than {limits.REGION_DEPTH} regions")
         parts = []
         for part in form.children[1:]:
             if not isinstance(part, Tree) or part.data not in _ATTRIBUTE_RULES:
                 parts.append(part)
             elif part.children:
                 draft.attrs |= self.attrs(part)
-        self._depth += 1
-        try:
+        with self.deeper(draft):
             if draft.name in ISOLATED:
                 with self.nested(is_isolated=True):
                     READERS[form.data](self, draft, *parts)
             else:
                 READERS[form.data](self, draft, *parts)
+        names = self.result_names(results)
+        if form.data == "transform" and not draft.types:  # early scripts did not spell their handles' types
+            draft.types = [_ANY_OP] * min(sum(size for _, size in names), 1 << 10)
+        self.require_count(draft, names, len(draft.types))
+        self.name_results(names, self._values_of(draft))
+
+    @contextmanager
+    def deeper(self, draft: Draft) -> Iterator[None]:
+        """For as long as the regions of an op are read."""
+        if self._depth > limits.REGION_DEPTH:
+            raise draft.error(f"is nested in more than {limits.REGION_DEPTH} regions")
+        self._depth += 1
+        try:
+            yield
         finally:
             self._depth -= 1
-        names = [self._result_group(node) for node in results.children] if results else []
-        count = sum(size for _, size in names)
-        if form.data == "transform" and not draft.types:  # early scripts did not spell their handles' types
-            draft.types = [_ANY_OP] * min(count, 1 << 10)
-        if names and count != len(draft.types):
-            raise draft.error(f"has {len(draft.types)} result(s), but {count} are named")
-        values, position = self._values_of(draft), 0
+
+    def result_names(self, results: Node) -> list[tuple[Token, int]]:
+        """Each name, and how many results it stands for."""
+        return [self._result_group(node) for node in results.children] if results else []
+
+    def require_count(self, draft: Draft, names: Sequence[tuple[Token, int]], results: int) -> None:
+        if names and (count := sum(size for _, size in names)) != results:
+            raise draft.error(f"has {results} result(s), but {count} are named")
+
+    def name_results(self, names: Sequence[tuple[Token, int]], values: Sequence[Value]) -> None:
+        position = 0
         for name, size in names:
             self.define(name, values[position : position + size])
             position += size

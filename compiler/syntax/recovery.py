@@ -48,7 +48,11 @@ def _begins_item(lexemes: Sequence[Lexeme], position: int) -> bool:
     following = lexemes[position + 1].text if position + 1 < len(lexemes) else ""
     if kind == WORD:
         return "." in text or shape_of(text) is not None
-    return kind == "RESOURCES" or (kind, following) in (("ALIAS", "="), ("TYPE_ALIAS", "="), ("STRING", "("))
+    return kind in ("RESOURCES", "FOREIGN", "FUNCTION") or (kind, following) in (
+        ("ALIAS", "="),
+        ("TYPE_ALIAS", "="),
+        ("STRING", "("),
+    )
 
 
 def _split(lexemes: Sequence[Lexeme]) -> list[Sequence[Lexeme]]:

@@ -79,7 +79,7 @@ scalars or tensors. Of the releases after MLIR 22, properties in angle brackets 
 
 {_table(("Dialect", "Ops"), ops)}
 
-These become the ops above as they are read.
+[IREE's ops](iree.md#what-is-read) have a page of their own. These become the ops above as they are read.
 
 {_table(("Op", "Read as"), sorted(equivalents))}
 
@@ -88,6 +88,7 @@ These become the ops above as they are read.
 - Scalars are {_code(SCALAR_TYPES)}.
 - `si8` to `si64` and `ui8` to `ui64` are read as the signless type of their width. A named op that computes
   on an unsigned type is refused, since it would read it as signed. An unsigned result has that dtype.
+- `i4` and `ui4` are [storage types](iree.md#4-bit-integers), packed two to a byte.
 - Tensors are ranked, with static or dynamic sizes and no encoding.
 - Constants are splats, lists, hex strings or `dense_resource` blobs.
 - `loc(...)` is skipped. `fastmath`, `overflow`, `exact` and `nneg` flags are read and dropped, since an op
@@ -117,7 +118,7 @@ Other ops and types, regions of several blocks, and recursion give an error that
 
 {_table(("Dialect, op or type", "What to do"), ways_out)}
 | `tensor<*xf32>` | Give the tensor a rank |
-| `i4`, `i48`, `f8E4M3FNUZ` | Use a type listed above |
+| `i48`, `f8E4M3FNUZ` | Use a type listed above |
 """
 
 

@@ -19,7 +19,7 @@ from tilewright.compiler.syntax.ways_out import unsupported_op
 Node = Any
 """A `Tree`, a `Token`, or None for a part that was left out; the rule in the grammar says which."""
 
-_SCALAR_TYPE = re.compile(r"index|none|[su]?i\d+|(?:b|t)?f\d+\w*")
+SCALAR_TYPE = re.compile(r"index|none|[su]?i\d+|(?:b|t)?f\d+\w*")
 _DESCRIPTIONS = {
     "VALUE": "a %value",
     "SYMBOL": "a @symbol",
@@ -39,7 +39,7 @@ _DESCRIPTIONS = {
 def _parser() -> Lark:
     """Building the tables takes about a tenth of a second, which is not worth a cache on disk."""
     grammar = Path(__file__).with_name("grammar.lark").read_text(encoding="utf-8")
-    return Lark(grammar, parser="lalr", lexer="basic", start=["file", "affine_map"])
+    return Lark(grammar, parser="lalr", lexer="basic", start=["file", "affine_map", "attribute"])
 
 
 @cache
@@ -52,7 +52,7 @@ def _word_terminal(word: str, acceptable: Container[str]) -> str:
     for terminal in (_literals().get(word), shape_of(word)):
         if terminal is not None and terminal in acceptable:
             return terminal
-    if "TYPE" in acceptable and _SCALAR_TYPE.fullmatch(word):
+    if "TYPE" in acceptable and SCALAR_TYPE.fullmatch(word):
         return "TYPE"
     return "DOTTED_NAME" if "." in word else "NAME"
 

@@ -192,13 +192,6 @@ def _dimension_map(op: Draft) -> None:
         op.attrs["dimension_map"] = tuple(range(depth))
 
 
-def _sort_in_place(op: Draft) -> None:
-    """IREE's sort may have inputs, and then its inits only give the results their types."""
-    op.attrs.pop("is_stable", None)
-    if len(op.operands) == 2 * len(op.types):
-        op.operands = op.operands[: len(op.types)]
-
-
 # affine, scf
 
 
@@ -242,7 +235,6 @@ def _implicit_in_parallel(op: Draft) -> None:
 Upgrade = Callable[[Draft], None]
 
 _BY_OLD_NAME: dict[str, Upgrade] = {
-    "iree_linalg_ext.sort": _sort_in_place,
     "linalg.indexed_generic": _index_arguments,
     "linalg.pad_tensor": lambda op: _rename_terminator(op, "linalg.yield", "tensor.yield"),
     "linalg.tensor_reshape": _expand_or_collapse,

@@ -90,10 +90,6 @@ SYNONYMS = {
     "index.bool.constant": "arith.constant",
     "index.casts": "arith.index_cast",
     "index.castu": "arith.index_castui",
-    **{
-        f"iree_linalg_ext.{name}": f"tm_tensor.{name}"
-        for name in ("scan", "scatter", "sort", "topk", "yield")
-    },
 }
 
 # The `std` dialect, whose prefix was optional.

@@ -24,10 +24,14 @@ WAYS_OUT = {
         f"linalg.winograd_{part}_transform": "compile the convolution that it came from"
         for part in ("filter", "input", "output")
     },
-    "ml_program": "a kernel keeps no state, so pass a random seed or a weight as an argument",
+    **dict.fromkeys(
+        ("stream", "hal"), "give IREE's program as it is at `--compile-to=flow`, or its dispatches"
+    ),
+    "ml_program": "a kernel keeps no state, so pass a random seed or a mutable global as an argument",
     "quant": "lower it with `mlir-opt --lower-quant-ops --strip-func-quant-types --canonicalize`",
     "shape": "use tensor.dim and arith, or `mlir-opt --convert-shape-to-std`",
-    "tosa": "lower it with `mlir-opt --tosa-to-linalg-pipeline --tosa-to-arith --tosa-to-tensor`",
+    "tosa": "lower it with `mlir-opt --tosa-to-linalg-pipeline --tosa-to-arith=include-apply-rescale=true "
+    "--tosa-to-tensor --canonicalize`",
     "torch": 'export from torch-mlir with `output_type="linalg-on-tensors"`',
     "stablehlo": "lower it with `stablehlo-opt --stablehlo-legalize-to-linalg`",
 }
