@@ -75,6 +75,16 @@ _PATCHES = _Patches()
 os.register_at_fork(after_in_child=_PATCHES.undo_in_child)
 
 
+class _InPlaceExecutor(stock.GridExecutor):  # type: ignore[misc]
+    """Tensors are on the CPU already. Triton's copying would keep them alive until the next collection."""
+
+    def _init_args_hst(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Any]:
+        return args, kwargs
+
+    def _restore_args_dev(self, *_: object) -> None:
+        pass
+
+
 def interpret(
     kernel: JitFunction, grid: Sequence[int], args: Sequence[Any], options: Mapping[str, Any] | None = None
 ) -> None:
@@ -99,7 +109,7 @@ def _patch_and_run(
     try:
         with np.errstate(all="ignore"):
             typed = [_typed_argument(p, arg) for p, arg in zip(kernel.params, args, strict=False)]
-            stock.GridExecutor(_interpreted(kernel), kernel.arg_names, grid)(*typed, **options)
+            _InPlaceExecutor(_interpreted(kernel), kernel.arg_names, grid)(*typed, **options)
     except stock.InterpreterError as error:
         if isinstance(error.__cause__, DeviceAssertFailed):
             raise error.__cause__ from None
