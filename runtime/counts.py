@@ -83,7 +83,6 @@ def _estimated_usage(kernel: KernelSource) -> Usage:
 
 
 def _extent(tensor: torch.Tensor) -> Extent:
-    strides = (
-        stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1 and stride
-    )
-    return Extent(tensor.itemsize, distinct_elements(tensor), span_of(tensor), min(strides, default=1))
+    layout = tensor.shape, tensor.stride()
+    strides = (stride for size, stride in zip(*layout, strict=True) if size > 1 and stride)
+    return Extent(tensor.itemsize, distinct_elements(*layout), span_of(*layout), min(strides, default=1))

@@ -112,24 +112,26 @@ def _tensors(values: Sequence[Any]) -> list[torch.Tensor]:
     return [value for value in values if isinstance(value, torch.Tensor)]
 
 
-def span_of(tensor: torch.Tensor) -> int:
+def span_of(shape: Sequence[int], strides: Sequence[int]) -> int:
     """The elements from a tensor's first to its last, in memory."""
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return last + 1 if tensor.numel() else 0
+    last = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    return last + 1 if all(shape) else 0
 
 
-def distinct_elements(tensor: torch.Tensor) -> int:
-    """Fewer than it has, if it is broadcast or its dimensions overlap."""
-    moving = (size for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride or not size)
-    return min(math.prod(moving), span_of(tensor))
+def distinct_elements(shape: Sequence[int], strides: Sequence[int] | None) -> int:
+    """Fewer than a tensor has, if it is broadcast or its dimensions overlap."""
+    if strides is None:
+        return math.prod(shape)
+    moving = (size for size, stride in zip(shape, strides, strict=True) if stride)
+    return min(math.prod(moving), span_of(shape, strides))
 
 
 def distinct_bytes(tensor: torch.Tensor) -> int:
-    return distinct_elements(tensor) * tensor.itemsize
+    return distinct_elements(tensor.shape, tensor.stride()) * tensor.itemsize
 
 
 def _meta_twin(tensor: torch.Tensor) -> torch.Tensor:
     """A tensor with the same sizes, strides and alignment, and no memory."""
     offset = tensor.data_ptr() % _ALIGNMENT // tensor.itemsize
-    storage = torch.empty(offset + span_of(tensor), dtype=tensor.dtype, device=_META)
+    storage = torch.empty(offset + span_of(tensor.shape, tensor.stride()), dtype=tensor.dtype, device=_META)
     return storage.as_strided(tensor.shape, tensor.stride(), offset)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -21,8 +20,9 @@ from tilewright.runtime.backend.attention import draw_masks_apart
 from tilewright.runtime.backend.in_place import scatter_into_fresh_results, update_inputs_in_place
 from tilewright.runtime.backend.input_views import take_views_apart
 from tilewright.runtime.backend.interpolation import take_over_interpolation
+from tilewright.runtime.backend.lifetimes import timeline_of, traced_bytes
 from tilewright.runtime.backend.liveness import drop_needless_keeps
-from tilewright.runtime.backend.nodes import examples_around, hint, op_name
+from tilewright.runtime.backend.nodes import examples_around, op_name
 from tilewright.runtime.backend.partition import Partition
 from tilewright.runtime.backend.picks import scatter_along_rows
 from tilewright.runtime.backend.placement import CALLERS, place
@@ -105,7 +105,7 @@ def _compile(
         kept = [
             _kept(node, placement.reasons[node]) for node in module.graph.nodes if node in placement.reasons
         ]
-        graphs.record(graphs.CompiledGraph(kind, regions, kept))
+        graphs.record(graphs.CompiledGraph(kind, regions, kept, timeline_of(module.graph, partition, calls)))
     if device.type == "meta":  # there is nothing to compute, only a plan to record
         module.recompile()
         return make_boxed_func(module)
@@ -137,11 +137,6 @@ class _Subgraph(torch.nn.Module):
 
 
 def _kept(node: Node, reason: str) -> graphs.KeptOp:
-    def distinct_bytes(tensor: torch.Tensor) -> int:
-        strides = tensor.stride() if tensor.layout == torch.strided else [1] * tensor.dim()
-        sizes = (hint(n) for n, stride in zip(tensor.shape, strides, strict=True) if hint(stride))
-        return math.prod(sizes) * tensor.itemsize
-
     frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
-    traffic = sum(distinct_bytes(value) for value in examples_around(node) if isinstance(value, torch.Tensor))
+    traffic = sum(map(traced_bytes, examples_around(node)))
     return graphs.KeptOp(op_name(node), reason, ":".join(frames[-1]) if frames else None, traffic)

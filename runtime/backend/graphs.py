@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from tilewright.runtime.backend.timeline import Timeline
     from tilewright.runtime.kernel import Kernel
     from tilewright.runtime.report import Report
 
@@ -41,6 +42,16 @@ class CompiledGraph:
     kind: str  # "inference", "forward" or "backward"
     regions: list[Region]
     kept: list[KeptOp]
+    timeline: Timeline = field(repr=False, compare=False)
+
+    @property
+    def peak_bytes(self) -> int:
+        """The most memory held at once besides the arguments, saved tensors included."""
+        return self.timeline.peak_bytes
+
+    @property
+    def warnings(self) -> list[str]:
+        return self.timeline.warnings
 
     def __str__(self) -> str:
         ours = sum(len(region.ops) for region in self.regions)
@@ -48,9 +59,8 @@ class CompiledGraph:
             f"{self.kind} graph: {ours} ops in {len(self.regions)} regions, {len(self.kept)} left to torch"
         ]
         counts = collections.Counter((kept.op, kept.reason) for kept in self.kept)
-        return "\n".join(
-            [*lines, *(f"  {n:>4} x {op}: {reason}" for (op, reason), n in counts.most_common())]
-        )
+        lines += [f"  {n:>4} x {op}: {reason}" for (op, reason), n in counts.most_common()]
+        return "\n".join([*lines, *(f"  warning: {warning}" for warning in self.warnings)])
 
 
 # Not local to a thread: on a GPU, autograd compiles the backward graph on a thread of its own.

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from tilewright.runtime.backend.accuracy import split_in_agreement
 from tilewright.runtime.backend.attention import draw_masks_apart, shorten_row_sums
+from tilewright.runtime.backend.lifetimes import mark_saved
 from tilewright.runtime.backend.liveness import drop_needless_keeps
 from tilewright.runtime.backend.lowering.table import Kind, kind_of
 from tilewright.runtime.backend.matmuls import find_attention, operands
@@ -59,7 +60,9 @@ def split_passes(joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, **opt
         node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
     split = partial(min_cut_rematerialization_partition, joint, inputs, num_fwd_outputs=num_fwd_outputs)
     with _budgets_above_zero(graph):
-        return split_in_agreement(joint, partial(split, **options), attention)
+        passes = split_in_agreement(joint, partial(split, **options), attention)
+    mark_saved(passes[0].graph, passes[1].graph, num_fwd_outputs)
+    return passes
 
 
 def _budgets_above_zero(graph: Graph) -> Any:

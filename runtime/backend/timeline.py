@@ -1,0 +1,55 @@
+"""A compiled graph's peak memory and warnings, from its tensors' lifetimes and its regions' dry runs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+from typing import NamedTuple
+
+from tilewright.runtime.allocations import Intermediate, intermediates_of, oversized, peak_bytes_of
+from tilewright.runtime.rehearsal import Rehearsal
+from tilewright.runtime.report import missing_tensor_cores
+
+
+class Lifetime(NamedTuple):
+    nbytes: int
+    first: int  # the step that makes it; -1 if the forward pass saved it
+    last: int
+    description: str | None  # of an intermediate that this graph stores
+
+
+@dataclass(frozen=True)
+class Timeline:
+    steps: int
+    regions: Mapping[int, Callable[[], Rehearsal]]  # by step; called late, as each generates its kernels
+    lifetimes: Sequence[Lifetime]
+    input_bytes: int
+
+    @cached_property
+    def peak_bytes(self) -> int:
+        made, freed = [0] * (self.steps + 2), [0] * (self.steps + 2)  # by step, from -1
+        for nbytes, first, last, _ in self.lifetimes:
+            made[first + 1] += nbytes
+            freed[last + 1] += nbytes
+        held = list(accumulate(more - less for more, less in zip(made, freed, strict=True)))
+        # A region may let go of its scratch before it makes its results, so it gives its own peak.
+        growth = {step: peak_bytes_of(rehearsal) for step, rehearsal in self._rehearsals.items()}
+        return max([made[0], *(held[step] + growth.get(step, made[step + 1]) for step in range(self.steps))])
+
+    @cached_property
+    def warnings(self) -> list[str]:
+        rehearsals = self._rehearsals.values()
+        stored = [Intermediate(each.description, each.nbytes) for each in self.lifetimes if each.description]
+        stored += [each for rehearsal in rehearsals for each in intermediates_of(rehearsal)]
+        contractions = dict.fromkeys(
+            f"a contraction in {kernel} gets no tensor cores: {shortfall.reason}"
+            for rehearsal in rehearsals
+            for kernel, shortfall in missing_tensor_cores(rehearsal)
+        )
+        return [*oversized(stored, self.input_bytes), *contractions]
+
+    @cached_property
+    def _rehearsals(self) -> dict[int, Rehearsal]:
+        return {step: rehearse() for step, rehearse in self.regions.items()}
