@@ -41,6 +41,7 @@ from tilewright.compiler.syntax.writer import quoted
 BY, BACKWARD, OF = "tilewright.by", "tilewright.backward", "tilewright.of"
 NO_GRADIENT, REVERSE_ONLY = "tilewright.no_gradient", "tilewright.reverse_only"
 _RESHAPES = ("tensor.collapse_shape", "tensor.expand_shape", "tensor.cast")
+_DIGESTED = ("predicate", "indexing_maps", "iterator_types")
 _TRIAL = "tilewright.trial"
 
 
@@ -165,7 +166,14 @@ def arithmetic_digest(call: Op) -> str:
             for op in value.op.walk():
                 floats = [named(operand) for operand in op.operands if operand.element.is_float]
                 if floats and (op.name in SCALAR_OPS or op.name.startswith("linalg.")):
-                    words.append((op.name, op.attrs.get("predicate"), floats, list(map(named, op.results))))
+                    words.append(
+                        (
+                            op.name,
+                            list(map(str, map(op.attrs.get, _DIGESTED))),
+                            floats,
+                            list(map(named, op.results)),
+                        )
+                    )
     return hashlib.sha256(repr(words).encode()).hexdigest()[:8]
 
 

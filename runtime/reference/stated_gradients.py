@@ -21,7 +21,7 @@ def annotated(annotation: Function, operands: Sequence[Tensor], run: Run) -> Ten
     """The result of a call of `annotation`."""
     if not annotation.tags[BY]:
         return operands[0].detach()
-    result: Tensor = _Stated.apply(annotation, run, *operands)  # type: ignore[no-untyped-call]
+    result: Tensor = _Stated.apply(annotation, run, *operands)
     return result
 
 

@@ -44,7 +44,7 @@ class Program:
         else:
             self.line(f"{init} = tensor.empty() : {type}")
         types = [self.types[tensor] for tensor, _ in reads]
-        elements = [re.search(r"[fi]\d+>", each)[0][:-1] for each in types]
+        elements = [re.search(r"b?[fi]\d+>", each)[0][:-1] for each in types]
         args = "".join(f"%{letter}: {each}, " for letter, each in zip("abcd", elements, strict=False))
         steps = [s if ":" in s or "{" in s or "}" in s else f"{s} : {element}" for s in body.split("; ") if s]
         return self.line(

@@ -276,7 +276,9 @@ ATTENTIONS = {
 }
 
 
-@pytest.mark.parametrize("name", ATTENTIONS)
+@pytest.mark.parametrize(
+    "name", [name if "indices" in name else pytest.param(name, marks=pytest.mark.slow) for name in ATTENTIONS]
+)
 def test_attention_trains_in_linear_memory(name):
     q = meta(2, 2, 2048, 32, dtype=torch.float32)
     saved, report = backward_report(exported(ATTENTIONS[name], q, q, q), q, q, q)
