@@ -49,5 +49,5 @@ def _launches(kernel: Kernel, args: Sequence[Any]) -> Iterator[Row]:
 def _distinct(launches: Iterable[Row]) -> list[Row]:
     entries: dict[str, Row] = {}
     for launch in launches:
-        entries.setdefault(launch["digest"], {**launch, "launches": 0, "candidates": []})["launches"] += 1
+        entries.setdefault(launch["digest"], {**launch, "launches": 0})["launches"] += 1
     return list(entries.values())

@@ -12,6 +12,7 @@ import typer
 from benchmarks import digests, speedups, tables
 from benchmarks.record import (
     BACKEND,
+    CANDIDATES,
     COMMITTED,
     OURS,
     ROOT,
@@ -55,7 +56,7 @@ def publish(additions: Sequence[Record]) -> None:
             )
         record.add(addition)
     code = code_digest()
-    for run, row in record.rows():
+    for run, row in (each for each in record.rows() if kind_of(each[0]) != CANDIDATES):
         ours = [contender for contender in (OURS, BACKEND) if contender in row.get("times", [OURS])]
         row["changed"] = [c for c in ours if run.get("code") != code and has_changed(run, row, c)]
     record.write(ROOT / COMMITTED)
@@ -91,7 +92,8 @@ def pages(record: Record) -> dict[Path, dict[str, str]]:
     items = speedups.headline(in_order(row for run in runs for row in run["workloads"]))
     wrapped = (textwrap.fill(f"- {item}", _WIDTH, subsequent_indent="  ") for item in items)
     headline = {"headline": f"Measured on {cards}:\n\n" + "\n".join(wrapped) + "\n"}
-    results = {kind: tables.markdown(record.of_kind(kind)) for kind in map(kind_of, record.runs)}
+    kinds = (kind for kind in map(kind_of, record.runs) if kind != CANDIDATES)
+    results = {kind: tables.markdown(record.of_kind(kind)) for kind in kinds}
     return {
         Path("README.md"): headline,
         _RESULTS: headline | results,

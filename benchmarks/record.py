@@ -22,6 +22,7 @@ COMMITTED = Path("benchmarks", "record.json")
 FORMAT = 2
 
 OURS, BACKEND, COMPILE = "tilewright", "backend", "torch.compile"
+CANDIDATES = "candidates"  # the kind of run that times the other plans of a dispatch
 _DECIDES_THE_KERNELS = ("compiler", "codegen", "runtime", "benchmarks/workloads", "benchmarks/linalg_text.py")
 
 
@@ -71,6 +72,8 @@ class Record:
 
 def kind_of(run: Run) -> str:
     """Runs of one kind share their tables."""
+    if run.get(CANDIDATES):
+        return CANDIDATES
     if not run["measured"]:
         return " ".join([run["target"], *(flag for flag in ("sweep", "backend") if run.get(flag))])
     return ("tuned" if run["tuned"] else "measured") + " sweep" * bool(run.get("sweep"))

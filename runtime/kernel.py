@@ -38,7 +38,7 @@ from tilewright.runtime.rehearsal import Rehearsal
 from tilewright.runtime.report import Report, explain, kernel_calls
 from tilewright.runtime.threads import new_lock
 from tilewright.runtime.triton_api import KernelCall
-from tilewright.runtime.variants import Request, Variants
+from tilewright.runtime.variants import Request, Trials, Variants
 from tilewright.runtime.warm_calls import WarmCalls, allows_tf32
 
 _KERNELS: weakref.WeakSet[Kernel] = weakref.WeakSet()
@@ -212,6 +212,11 @@ class Kernel:
         request = self._request(checked_arguments(self.function, args, runs=not described))
         choose = self._variants.planner_for_report if described else self._variants.planner_for_call
         return request.assumptions, choose(request)
+
+    def trials(self, *args: Any) -> tuple[Trials, Planner]:
+        """The means to try other plans on these arguments, and the plans that a call has on a GPU."""
+        request = self._request(checked_arguments(self.function, args, runs=False))
+        return Trials(self._variants, request), self._variants.planner_for_report(request)
 
     def _request(self, values: Sequence[Any], target: str | None = None) -> Request:
         device = device_of(values)

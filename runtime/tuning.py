@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -17,6 +18,7 @@ from tilewright.compiler.schedule.candidates import SETTINGS
 from tilewright.compiler.schedule.dispatches import Dispatch
 from tilewright.compiler.schedule.plan import Plan
 from tilewright.compiler.schedule.planner import Planner
+from tilewright.compiler.schedule.target import Target
 from tilewright.runtime import timing
 from tilewright.runtime.agreement import agree
 
@@ -35,16 +37,21 @@ class Subject(Protocol):
 
     def call(self, planner: Planner) -> Call: ...
 
+    def costs(self, planner: Planner) -> dict[str, float]: ...
+
     def is_worth_timing(self, planner: Planner, key: str) -> bool:
         """Whether it makes kernels that no earlier planner did, and the one of `key` fits."""
 
 
-def candidates_of(dispatch: Callable[[], Dispatch], planner: Planner) -> Iterator[Plan]:
-    """The other tilings, and then the other settings of whichever `dispatch` has come to be."""
-    yield from dispatch().choice.candidates
+def candidates_of(dispatch: Dispatch, target: Target) -> list[Plan]:
+    return [*dispatch.choice.candidates, *_settings_of(lambda: dispatch, target)]
+
+
+def _settings_of(latest: Callable[[], Dispatch], target: Target) -> Iterator[Plan]:
+    """Each kind of setting is varied from the best plan so far."""
     for vary in SETTINGS:
-        latest = dispatch()
-        yield from vary(latest.schedule, latest.choice.plan, planner.target)
+        dispatch = latest()
+        yield from vary(dispatch.schedule, dispatch.choice.plan, target)
 
 
 class Tuner:
@@ -71,13 +78,24 @@ class Tuner:
 
     def _tune(self, key: str) -> None:
         margin = max(_MARGIN_OF_A_KERNEL / len(self._dispatches), _MARGIN_OF_A_CALL)
-        for plan in _within_budget(candidates_of(lambda: self._dispatches[key], self.best)):
+        started, tilings = time.monotonic(), self._dispatches[key].choice.candidates
+        # The likeliest go first, in case the budget does not reach the others.
+        costs = {plan: self._cost({key: plan}) for plan in _until(started + BUDGET_SECONDS / 4, tilings)}
+        ranked = sorted(tilings, key=lambda plan: costs.get(plan, math.inf))
+        settings = _settings_of(lambda: self._dispatches[key], self.best.target)
+        for plan in _until(started + BUDGET_SECONDS, itertools.chain(ranked, settings)):
             planner = self.best.told({key: plan})
             if (seconds := self._time(planner, key)) < self._seconds * (1 - margin):
                 self.best, self._seconds = planner, seconds
                 self._dispatches = self._subject.dispatches(planner)
                 if key not in self._dispatches:
                     return
+
+    def _cost(self, plans: dict[str, Plan]) -> float:
+        try:
+            return sum(self._subject.costs(self.best.told(plans)).values())
+        except CompileError:
+            return math.inf
 
     def _time(self, planner: Planner, key: str) -> float:
         try:
@@ -89,11 +107,11 @@ class Tuner:
             return math.inf
 
 
-def _within_budget(plans: Iterable[Plan]) -> Iterator[Plan]:
-    """Stops once a trial as long as the longest so far would overrun it."""
-    started, longest = time.monotonic(), 0.0
+def _until(deadline: float, plans: Iterable[Plan]) -> Iterator[Plan]:
+    """Stops once a trial as long as the longest so far would end too late."""
+    longest = 0.0
     for plan in plans:
-        if (now := time.monotonic()) + longest > started + BUDGET_SECONDS:
+        if (now := time.monotonic()) + longest > deadline:
             return
         yield plan
         longest = max(longest, time.monotonic() - now)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import warnings
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,14 +14,17 @@ import torch
 
 from tilewright.compiler.assumptions import Assumptions
 from tilewright.compiler.diagnostics import CompileError, ExecutionError, Refusal
+from tilewright.compiler.schedule.cost import cost_of
 from tilewright.compiler.schedule.dispatches import Dispatch
 from tilewright.compiler.schedule.plan import Plan
 from tilewright.compiler.schedule.planner import Planner
 from tilewright.compiler.schedule.target import Target
 from tilewright.runtime import cache, launch, triton_api, tuning
 from tilewright.runtime.compilation import Compilation
+from tilewright.runtime.counts import count_launches
 from tilewright.runtime.launch import Constants, LoadedProgram
 from tilewright.runtime.plan_files import PlanFile
+from tilewright.runtime.rehearsal import EARLY_LAUNCHES, Rehearsal
 from tilewright.runtime.report import early_launches
 from tilewright.runtime.stored_programs import StoredPrograms
 from tilewright.runtime.threads import new_lock
@@ -159,6 +163,14 @@ class Trials:
         loaded, device = self._loaded(planner), self._request.device
         self._seen.add(loaded.program.source)
         return partial(loaded.host_on(device), *self._request.args, device=device)
+
+    def costs(self, planner: Planner) -> dict[str, float]:
+        """By the cost model, of all the launches of each dispatch. Triton compiles nothing for it."""
+        loaded, target, totals = self._loaded(planner), self._request.target, defaultdict[str, float](float)
+        rehearsal = Rehearsal(loaded, self._request.args, EARLY_LAUNCHES)
+        for step, counts in zip(rehearsal.steps, count_launches(rehearsal, target, {}), strict=True):
+            totals[loaded.program.kernels[step.kernel].dispatch.choice.key] += cost_of(counts, target).total
+        return totals
 
     def is_worth_timing(self, planner: Planner, key: str) -> bool:
         if self._loaded(planner).program.source in self._seen:

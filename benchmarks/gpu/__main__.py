@@ -52,7 +52,16 @@ def main(
     except BadRecord as error:
         _refuse(str(error))
     jobs = min(CORES, len(os.sched_getaffinity(0)), found["memory"] // _BYTES_FOR_A_JOB or 1)
-    plan = Plan(dry_run, jobs, seed, shared.resolve(), progress.logs, environment, found["workloads"])
+    plan = Plan(
+        dry_run,
+        jobs,
+        seed,
+        shared.resolve(),
+        progress.logs,
+        environment,
+        found["workloads"],
+        found["shapes"][: 1 if dry_run else None],
+    )
     steps = _chosen(plan.steps(), patterns or ["*"])
     if again:
         _forget(steps, progress)

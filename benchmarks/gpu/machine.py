@@ -5,6 +5,7 @@ import json
 import torch
 import triton
 
+from benchmarks.candidates import SHAPES
 from benchmarks.record import software
 from benchmarks.workloads import BY_NAME
 from tilewright.runtime.arguments import default_device
@@ -17,7 +18,7 @@ def main() -> None:
     machine |= {"torch": torch.__version__, "triton": triton.__version__}
     memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
     workloads = {name: workload.route for name, workload in BY_NAME.items()}
-    print(json.dumps({"machine": machine, "memory": memory, "workloads": workloads}))
+    print(json.dumps({"machine": machine, "memory": memory, "workloads": workloads, "shapes": list(SHAPES)}))
 
 
 if __name__ == "__main__":

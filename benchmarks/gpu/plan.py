@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 import shutil
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.gpu.steps import Step, Timing
-from benchmarks.record import ROOT
+from benchmarks.record import OURS, ROOT
 
 CORES = 16
 
@@ -42,13 +42,15 @@ class Plan:
     logs: Path
     environment: Mapping[str, str]
     workloads: Mapping[str, str]
+    shapes: Sequence[str] = ()  # whose candidates are timed
 
     @property
     def slowdown(self) -> float:
         return CORES / self.jobs
 
     def steps(self) -> list[Step]:
-        return [*self._tests(), *self._fuzzers(), self._sanitizer(), self._corpus(), self._benchmarks()]
+        timings = self._benchmarks(), self._candidates()
+        return [*self._tests(), *self._fuzzers(), self._sanitizer(), self._corpus(), *timings]
 
     @property
     def _on_device(self) -> list[str]:
@@ -110,6 +112,11 @@ class Plan:
         command = _python("benchmarks", "--backend", *["--dry-run"] * self.dry_run)
         workloads = {name: self.workloads[name] for name in (*_TIMED_FIRST, *self.workloads)}
         return Timing("benchmarks", command, 150 * self.slowdown, self.environment, workloads=workloads)
+
+    def _candidates(self) -> Step:
+        command = _python("benchmarks.candidates", *["--dry-run"] * self.dry_run)
+        shapes = dict.fromkeys(self.shapes, OURS)
+        return Timing("candidates", command, 90 * self.slowdown, self.environment, workloads=shapes)
 
 
 def _python(module: str, *words: str) -> list[str]:

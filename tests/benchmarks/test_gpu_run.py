@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
+from benchmarks.candidates import SHAPES
 from benchmarks.gpu import __main__ as gpu
 from benchmarks.gpu import checkout, plan, processes
 from benchmarks.gpu.progress import Progress
@@ -194,7 +195,7 @@ def test_the_plan_fits_in_shards_and_is_documented(tmp_path):
     steps = plan.Plan(False, plan.CORES, 0, tmp_path, tmp_path, {}, ROUTES).steps()
     assert all(step.seconds < gpu._SHARD_SECONDS for step in steps)
     assert gpu._SHARD_SECONDS + 2 * 4 + gpu._PUBLISHING_SECONDS < 9 * 60
-    assert steps[-1].workloads.keys() == BY_NAME.keys()
+    assert steps[-2].workloads.keys() == BY_NAME.keys()
     assert {step.name for step in steps if step.missing} - {"sanitizer"} == {"corpus"}
     page = (ROOT / "docs" / "gpu-run.md").read_text()
     assert all(f"`{step.name}`" in page for step in steps)
@@ -210,7 +211,10 @@ def make_gpu(tmp_path, monkeypatch):
         assert result.exit_code == status, result.output or result.exception
         return result.output
 
-    make_gpu.published, make_gpu.found = [], {"machine": MACHINE, "memory": 80 << 30, "workloads": ROUTES}
+    make_gpu.published, make_gpu.found = (
+        [],
+        {"machine": MACHINE, "memory": 80 << 30, "workloads": ROUTES, "shapes": []},
+    )
     steps = [shell("tests", f"echo >> {tmp_path}/ran"), shell("fuzz", "false", 1e6), timing("a")]
     monkeypatch.setattr(gpu, "_probe", lambda *args: make_gpu.found)
     monkeypatch.setattr(gpu, "_publish", lambda progress, *args: make_gpu.published.append(progress.path))
@@ -294,6 +298,6 @@ def test_a_dry_run_passes_every_step_and_leaves_the_record_alone(tmp_path):
     before = (ROOT / COMMITTED).read_bytes()
     command = [sys.executable, "-m", "benchmarks.gpu", "--dry-run", "--folder", tmp_path]
     subprocess.run(command, cwd=ROOT, check=True, timeout=3600)
-    assert errors(tmp_path) == dict.fromkeys(BY_NAME)
+    assert errors(tmp_path) == dict.fromkeys([*BY_NAME, next(iter(SHAPES))])
     assert "passed" in statuses(tmp_path).values()
     assert (ROOT / COMMITTED).read_bytes() == before

@@ -1,7 +1,6 @@
 """The record, the digests that say which of its times are stale, and the docs that are written from it."""
 
 import dataclasses
-import json
 import re
 
 import pytest
@@ -80,10 +79,9 @@ def test_a_file_that_is_no_record_is_refused_by_name(tmp_path, text):
         Record.read(tmp_path / "bad.json")
 
 
-def test_publishing_marks_the_rows_whose_kernels_differ_and_keeps_candidates(docs):
+def test_publishing_marks_the_rows_whose_kernels_differ(docs):
     def timed(name, kernels_from):
         kernels = digests.kernels_of(BY_NAME[kernels_from].shrunk(), OURS, "sm_90")
-        kernels[0]["candidates"].append({"digest": "0" * 16, "schedule": {}, "gpu": 1e-6})
         return row_of(name, BY_NAME[name].small, tilewright=1, eager=2) | {
             "kernels": {OURS: kernels},
             "floor": 1,
@@ -101,8 +99,6 @@ def test_publishing_marks_the_rows_whose_kernels_differ_and_keeps_candidates(doc
     assert set(re.findall(r"`(\w+)` †", page)) == {"layernorm", "softmax"}
     assert "2 of the 3 workloads have changed" in (docs / "README.md").read_text()
     assert "1 failed" in (docs / "docs" / "gpu-run.md").read_text()
-    stored = json.loads((docs / COMMITTED).read_text())["runs"][0]["workloads"][0]
-    assert stored["kernels"][OURS][0]["candidates"][0]["gpu"] == 1e-6
 
 
 class Respelled(Workload):
