@@ -14,7 +14,7 @@ import tilewright as tw
 
 aten = torch.ops.aten
 MULTIPLE = 8  # of the worst error that op-by-op evaluation makes in the same row
-_SAMPLES = 4
+_SAMPLES = 8
 _F32_BITS, _SPLIT_BITS = 23, 17
 _FLUSHED = 1e-35  # a GPU may take a subnormal factor for zero
 _SUMS = (aten.sum, aten.mean, aten.mm, aten.bmm)
@@ -23,6 +23,16 @@ _COMPOSITES = """
     native_layer_norm_backward sigmoid_backward tanh_backward silu silu_backward softplus softplus_backward
 """
 _DECOMPOSITIONS = get_decompositions([getattr(aten, name) for name in _COMPOSITES.split()])
+
+
+def _variance(x, dim, *, correction=None, keepdim=False):
+    """In f32, as on a GPU. On the CPU torch takes it in f64."""
+    deviation = x.float() - x.float().mean(dim, keepdim=True)
+    freedom = x.shape[dim[0]] - (1 if correction is None else correction)
+    return ((deviation * deviation).sum(dim, keepdim) / freedom).to(x.dtype)
+
+
+_DECOMPOSITIONS[aten.var.correction] = _variance
 
 
 class Inaccurate(AssertionError):
@@ -107,23 +117,23 @@ def _step(function, args, gradient):
 
 
 def judge(
-    function, args, route, target=None, *, in_f64=None, sampled=None, gradient_scale=None, device="cpu"
+    function, args, route, target=None, *, in_f64=None, detached=None, gradient_scale=None, device="cpu"
 ):
     """Raises `Inaccurate`. `in_f64` is the function with its casts to f64, if it has any.
 
-    `sampled` is the form of it that is rounded at random.
+    `detached` is the function with no gradient through its stabilisers, which is an evaluation as good.
     """
     gradient = None
     if gradient_scale:
         like = function(*args)
         gradient = torch.randn(like.shape, generator=torch.Generator().manual_seed(0)) * gradient_scale
-        gradient = gradient.to(like.dtype)
+        gradient = gradient.to(like.dtype).where(like.isfinite(), 0)  # an infinity has no derivative
     exact = _step(in_f64 or function, tree_map(_doubled, list(args)), gradient)
     samples = [_step(function, args, gradient)]
     may_split = route == "export" and args[0].itemsize == 2 and samples[0][0].itemsize == 2
     for seed in range(_SAMPLES):
         with _RoundingAtRandom(seed, _SPLIT_BITS if may_split else _F32_BITS):
-            samples.append(_step(sampled or function, args, gradient))
+            samples.append(_step(detached if detached and seed % 2 else function, args, gradient))
     moved = [arg.to(device) for arg in args]
     found = _step(compiled(function, moved, route, target), moved, gradient)
     names = ["the result", *(f"the gradient of argument {i}" for i, arg in enumerate(args) if _is_float(arg))]
@@ -142,7 +152,8 @@ def compare(name, found, exact, samples):
     counts = errors.isfinite()
     least = (exact.abs() + limits.smallest_normal) * limits.eps / 2 + _FLUSHED
     allowed = MULTIPLE * errors.maximum(least).where(counts, 0).amax(-1, keepdim=True)
-    excess = ((found.double() - exact).abs() / allowed).nan_to_num(torch.inf, torch.inf).where(counts, 0)
+    clamped = found.double().clamp(limits.min, limits.max)  # next to the limit, any error may overflow
+    excess = ((clamped - exact).abs() / allowed).nan_to_num(torch.inf, torch.inf).where(counts, 0)
     if excess.max() > 1:
         at = tuple(int(i) for i in torch.unravel_index(excess.argmax(), excess.shape))
         raise Inaccurate(
@@ -158,7 +169,7 @@ def judge_program(program, device="cpu"):
         program.route,
         program.target,
         in_f64=program.function(exact=True),
-        sampled=program.function(detached=True),
+        detached=program.function(detached=True),
         gradient_scale=program.gradient_scale,
         device=device,
     )
