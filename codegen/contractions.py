@@ -31,7 +31,13 @@ class DotReduction(ReductionEmitter):
         self.sides = [sorted(contraction.rows), sorted(contraction.columns)]
         self.contraction = contraction
         self.type, self.tf32 = contraction.operand_type, tf32
-        self.k_loop = max(self.reduced, key=lambda loop: (padded(self.extents[loop]), loop))
+        self.k_loop = max(self.reduced, key=self._merit_as_k)
+
+    def _merit_as_k(self, loop: int) -> tuple[int, ...]:
+        """Best is a loop that is long enough for a dot, and along which the operands lie in memory."""
+        length = padded(self.extents[loop])
+        adjacent = sum(loop in map.results[-1].dims() for map in self.op.input_maps if map.results)
+        return length >= MIN_DOT_SIZE, adjacent, length, loop
 
     def block_sizes(self) -> list[int]:
         """The block size of each loop. The list is empty if the tile is too small or too large for a dot."""

@@ -18,6 +18,7 @@ from tilewright.compiler.online.gathers import sum_instead_of_gathering
 from tilewright.compiler.online.masking import simplify_masking
 from tilewright.compiler.online.maxima import simplify_maxima
 from tilewright.compiler.online.narrowing import narrow_contractions
+from tilewright.compiler.online.products import widen_products
 from tilewright.compiler.online.recomputing import recompute_products
 from tilewright.compiler.online.rewrite import make_online
 from tilewright.compiler.passes.canonicalize import canonicalize
@@ -155,6 +156,7 @@ def _form_dispatches(state: Lowered) -> None:
 
 PREPARE: dict[str, LoweringPass] = {
     "require-types": _require_types,
+    "widen-products": _algebraic(widen_products),
     "narrow-contractions": _algebraic(narrow_contractions),
     "simplify-masking": _algebraic(simplify_masking),
     "simplify-maxima": _algebraic(simplify_maxima),

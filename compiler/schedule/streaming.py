@@ -10,6 +10,7 @@ from tilewright.compiler.ir.affine import AffineMap, Expr, minimum, product
 from tilewright.compiler.ir.builder import Builder
 from tilewright.compiler.ir.core import Index, Value
 from tilewright.compiler.ir.ops import PARALLEL, Structured
+from tilewright.compiler.online.products import widen_product
 from tilewright.compiler.online.repairs import Progress, Repair, as_float, repaired, settled, stand_in
 from tilewright.compiler.schedule.buffers import converted, empty_like
 from tilewright.compiler.schedule.graph import MERGE, Node
@@ -138,6 +139,8 @@ class Accumulator:
             )
             iterators[loop] = PARALLEL
         whole = builder.generic(op.inputs, [empty], maps, iterators, body)
+        if self.node.is_product:  # its narrow term has just been widened
+            widen_product(whole)
         whole.span, whole.result.name = op.span, op.result.name
         tile = tile_structured(builder, whole, loop_tile(builder, self.node, ranges), [into])
         assert isinstance(tile, Structured), tile
