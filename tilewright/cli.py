@@ -4,21 +4,18 @@ import json
 import re
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-import tilewright
-from tilewright.compiler.diagnostics import Error, ExecutionError
+from tilewright.compiler.diagnostics import Error
+from tilewright.jobs import BENCH_COLUMNS, EXPLAIN_COLUMNS, RUN_COLUMNS, Job, planning_device
 from tilewright.streams import print_warning, read, read_script, report, write
-
-if TYPE_CHECKING:
-    import torch
-
-    from tilewright.runtime.kernel import Kernel
+from tilewright.survey import Columns, Row, is_folder, print_rows, survey
 
 # On the CPU, torch reports these as a plain RuntimeError.
 _NO_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory|size calculation overflowed")
@@ -31,6 +28,14 @@ app = typer.Typer(
 )
 
 File = Annotated[str, typer.Argument(metavar="FILE", help="An MLIR file, or - for standard input.")]
+Files = Annotated[
+    list[str],
+    typer.Argument(metavar="FILE...", help="MLIR files or folders of them, or - for standard input."),
+]
+AsTable = Annotated[bool, typer.Option("--table", help="One row for each function, even of a single file.")]
+Parameters = Annotated[
+    list[str] | None, typer.Option(metavar="[SCOPE=]FILE", help="A safetensors file of named weights.")
+]
 Entry = Annotated[
     str | None, typer.Option(metavar="F", help="The function, if the file leaves it ambiguous.")
 ]
@@ -39,7 +44,7 @@ Inputs = Annotated[
     typer.Option(
         "--input",
         metavar="X",
-        help="Once for each argument: a .npy or .pt file, a scalar, or 37x129xf32 for random data.",
+        help="Once for each argument: a .npy or .pt file, a scalar, 4x8xf32=1.0, or 4x8xf32 for random data.",
     ),
 ]
 TargetName = Annotated[
@@ -75,38 +80,48 @@ def _options(
 
 @app.command()
 def run(
-    file: File,
+    files: Files,
     entry: Entry = None,
     inputs: Inputs = None,
+    parameters: Parameters = None,
     target: TargetName = None,
     transform: Transform = None,
     tune: Tune = False,
     plans: Plans = None,
+    as_table: AsTable = False,
+    as_json: Json = False,
     cpu: Annotated[bool, typer.Option("--cpu", help="Use the interpreter even if there is a GPU.")] = False,
     seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="For random data.")] = 0,
     bisect: Annotated[
         bool, typer.Option("--bisect", help="Find the first pass that changes the results.")
     ] = False,
+    outputs: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--output", metavar="FILE", help="Once for each result: a .npy or .pt file to save it in."
+        ),
+    ] = None,
+    expected: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--expected-output",
+            "--expected_output",
+            metavar="X",
+            help="Once for each result: what it must be.",
+        ),
+    ] = None,
+    tolerance: Annotated[
+        float | None, typer.Option(min=0, help="For --expected-output, as a share of the largest magnitude.")
+    ] = None,
 ) -> None:
     """Run a function, check it against torch, and print a summary."""
-    kernel = _compile(file, entry, target, transform, tune, plans)
-
-    import torch
-
-    from tilewright import summary
-    from tilewright.inputs import make_inputs
-    from tilewright.runtime import bisect as bisection
-    from tilewright.runtime.arguments import default_device, device_of
-
-    args = make_inputs(kernel.function, inputs or (), torch.device("cpu") if cpu else default_device(), seed)
-    summary.print_arguments(kernel.function, args)
-    with _asking_for_inputs(kernel, inputs):
-        if bisect:
-            bisection.bisect(kernel, args, lambda name: print(f"unchanged after {name}"))
-            print("no pass changes the results")
-        results = kernel.check(*args)
-    summary.print_results(results if isinstance(results, tuple) else (results,))
-    print(f"@{kernel.function.symbol} ran {summary.place(device_of(args))} and matches the torch reference")
+    job = Job(inputs or (), parameters or (), target, read_script(transform), tune, plans)
+    if not (as_json or _is_survey(files, as_table)):
+        job.run(read(files[0]), entry, cpu, seed, bisect, outputs or (), expected or (), tolerance)
+    elif bisect or outputs or expected:
+        raise Error("--bisect, --output and --expected-output take one function, and no --table or --json")
+    else:
+        _finish(survey(files, entry, partial(job.run_row, cpu=cpu, seed=seed)), RUN_COLUMNS, as_json)
 
 
 @app.command(context_settings={"ignore_unknown_options": True})
@@ -192,96 +207,87 @@ def emit(
         from tilewright.runtime.kernel import Kernel
 
         kernel = Kernel(compilation, None if tune and not target else model, tune, saved)
-        fast, planner = kernel.plan(*make_inputs(function, inputs or (), _planning_device(tune)))
+        fast, planner = kernel.plan(*make_inputs(function, inputs or (), planning_device(tune)))
     write(standalone_module(function, fast, planner, compilation.program), output)
 
 
 @app.command()
 def explain(
-    file: File,
+    files: Files,
     entry: Entry = None,
     inputs: Inputs = None,
+    parameters: Parameters = None,
     target: TargetName = None,
     transform: Transform = None,
     tune: Tune = False,
     plans: Plans = None,
+    as_table: AsTable = False,
     as_json: Json = False,
 ) -> None:
     """Show what was fused, what was not and why, schedules, traffic, registers and spills."""
-    kernel = _compile(file, entry, target, transform, tune, plans)
-
-    from tilewright.inputs import describe, make_inputs
-
-    args = make_inputs(kernel.function, inputs or (), _planning_device(tune))
-    with _asking_for_inputs(kernel, inputs):
-        if tune:
-            kernel.plan(*args)
-        explained = kernel.explain(*args)
-    described = [describe(arg) for arg in args]
-    if as_json:
-        print(json.dumps({"inputs": described, **explained.to_json()}, indent=2, default=str))
+    job = Job(inputs or (), parameters or (), target, read_script(transform), tune, plans)
+    if _is_survey(files, as_table):
+        _finish(survey(files, entry, job.explain_row), EXPLAIN_COLUMNS, as_json)
+    elif as_json:
+        print(json.dumps(job.explain_row(read(files[0]), entry), indent=2, default=str))
     else:
+        described, explained = job.explain(read(files[0]), entry)
         print(f"inputs: {', '.join(described) or 'none'}\n{explained}")
 
 
 @app.command()
 def bench(
-    file: File,
+    files: Files,
     entry: Entry = None,
     inputs: Inputs = None,
+    parameters: Parameters = None,
     target: TargetName = None,
     transform: Transform = None,
     tune: Tune = False,
     plans: Plans = None,
+    as_table: AsTable = False,
     as_json: Json = False,
+    peer: Annotated[bool, typer.Option(help="Time torch.compile of the reference too.")] = True,
+    plot: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Draw the times, as .svg or .png.")
+    ] = None,
 ) -> None:
     """Time a function on the GPU, beside torch and the memory floor."""
-    kernel = _compile(file, entry, target, transform, tune, plans)
+    if plot and not find_spec("matplotlib"):
+        raise Error("--plot needs matplotlib", help="pip install matplotlib")
+    job = Job(inputs or (), parameters or (), target, read_script(transform), tune, plans)
+    is_survey = _is_survey(files, as_table)
+    if is_survey:
+        from tilewright.runtime import timing
 
-    from tilewright import summary
-    from tilewright.inputs import make_inputs
-    from tilewright.runtime import timing
-    from tilewright.runtime.arguments import default_device
-
-    timing.require_gpu()
-    args = make_inputs(kernel.function, inputs or (), default_device())
-    with _asking_for_inputs(kernel, inputs):
-        kernel.check(*args)
-    timings = {
-        "tilewright": timing.measure(lambda: kernel(*args)),
-        "torch reference": timing.measure(lambda: kernel.reference(*args)),
-    }
-    floor = kernel.explain(*args).least_bytes / timing.copy_bandwidth()
-    if as_json:
-        print(json.dumps({"floor": floor, **{name: vars(t) for name, t in timings.items()}}, indent=2))
+        timing.require_gpu()
+        rows = survey(files, entry, partial(job.bench_row, has_peer=peer))
     else:
-        summary.print_timings(timings, floor, default_device())
+        from tilewright.summary import print_timings
 
-
-def _compile(
-    file: str, entry: str | None, target: str | None, transform: str | None, tune: bool, plans: Path | None
-) -> "Kernel":
-    return tilewright.compile(read(file), entry, target, read_script(transform), tune, plans)
-
-
-def _planning_device(tune: bool) -> "torch.device":
-    """Where the arguments of a function that is only planned go. Tuning needs real ones."""
-    import torch
-
-    if tune and not torch.cuda.is_available():
-        warnings.warn("tuning needs a GPU, and torch finds none: using the model's pick", stacklevel=1)
-    return torch.device("cuda" if tune and torch.cuda.is_available() else "meta")
-
-
-@contextmanager
-def _asking_for_inputs(kernel: "Kernel", inputs: Sequence[str] | None) -> Iterator[None]:
-    """Made-up sizes and indices may be what the program rejects."""
+        rows = [job.bench_row(read(files[0]), entry, peer)]
+        if as_json:
+            print(json.dumps(rows[0], indent=2))
+        else:
+            print_timings(rows[0])
     try:
-        yield
-    except ExecutionError as error:
-        if not inputs and any(None in arg.shape or not arg.element.is_float for arg in kernel.function.args):
-            error.help = "the inputs were made up: give your own with --input, once for each argument"
-        raise
+        if is_survey:
+            _finish(rows, BENCH_COLUMNS, as_json)
+    finally:
+        if plot:
+            from tilewright import plot as plotting
+
+            plotting.plot(rows, plot)
+
+
+def _is_survey(files: Sequence[str], as_table: bool) -> bool:
+    return as_table or len(files) > 1 or is_folder(files[0])
+
+
+def _finish(rows: Sequence[Row], columns: Columns, as_json: bool) -> None:
+    print_rows(rows, columns, as_json)
+    if any("error" in row for row in rows):
+        raise typer.Exit(1)
 
 
 def _with_two_dashes(words: Sequence[str]) -> list[str]:

@@ -12,6 +12,7 @@ from rich.table import Column, Table
 
 from tilewright.compiler.ir.ops import Function
 from tilewright.inputs import describe
+from tilewright.runtime.arguments import default_device
 from tilewright.runtime.timing import Timing
 
 _VALUES_SHOWN = 8
@@ -49,7 +50,9 @@ def _contents(tensor: torch.Tensor) -> str:
     return ", ".join(parts)
 
 
-def print_timings(timings: Mapping[str, Timing], floor: float, device: torch.device) -> None:
+def print_timings(row: Mapping[str, Any]) -> None:
+    floor, device = row["floor"], default_device()
+    timings = {name: Timing(**times) for name, times in row.items() if isinstance(times, dict)}
     headers = ("GPU us, cold L2", "share of floor", "wall us")
     table = Table(
         "", *(Column(h, justify="right") for h in headers), title=f"Measured {place(device)}", box=box.SIMPLE

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from lark import Token
 
 from tilewright.compiler.diagnostics import CompileError
-from tilewright.compiler.ir.attributes import UNIT, OpaqueAttr
+from tilewright.compiler.ir.attributes import UNIT
 from tilewright.compiler.ir.core import Value
 from tilewright.compiler.ir.ops import UNSIGNED, Function
 from tilewright.compiler.ir.types import INDEX, OpaqueType
@@ -57,9 +57,7 @@ def unwrap(function: Function, reader: AttributeReader) -> None:
             remove_argument(function, arg)
     results = [dict(attrs) for attrs in function.attrs.get("res_attrs") or ({} for _ in function.returned)]
     for attrs, value in zip(results, list(function.returned), strict=False):
-        encoding, export = attrs.get("iree.abi.encoding"), value.defined_by(_EXPORT)
-        is_encoded = isinstance(encoding, OpaqueAttr) and re.search(r"[<x]ui\d+>", encoding.text)
-        if is_encoded or (export and export.attrs["unsigned"]):
+        if (export := value.defined_by(_EXPORT)) and export.attrs["unsigned"]:
             attrs[UNSIGNED] = UNIT
     if any(results):
         function.attrs["res_attrs"] = tuple(results)

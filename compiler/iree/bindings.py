@@ -9,7 +9,9 @@ from tilewright.compiler.diagnostics import CompileError
 from tilewright.compiler.ir.attributes import Scalar
 from tilewright.compiler.ir.builder import Builder
 from tilewright.compiler.ir.core import Block, Index, Op, Value
-from tilewright.compiler.ir.ops import Function, constant_of, has_effects
+from tilewright.compiler.ir.literals import from_bytes, to_bytes
+from tilewright.compiler.ir.ops import Function, Slice, constant_of, has_effects
+from tilewright.compiler.ir.types import INDEX
 from tilewright.compiler.iree.buffers import Buffers, undefined_contents
 from tilewright.compiler.iree.signatures import DEFAULT, DEFAULT_SIZE, add_argument, remove_argument
 from tilewright.compiler.passes.canonicalize import canonicalize
@@ -49,6 +51,7 @@ def bind(
     scalars = [*function.args, *_scalar_parameters(function)]
     sizes = _sources(size for op in function.walk() for size in op.lists.get("sizes", ()))
     examples = _examples(scalars, sizes, assumptions, pushed)
+    _make_room(function, bindings, examples, assumptions)
     inputs = [op for op in bindings if _is_input(op)]
     shapes = [_evaluate(op.lists["sizes"], examples) for op in inputs]
     sized_by = {}
@@ -128,14 +131,37 @@ def _examples(
     for scalar in scalars:
         if (load := scalar.defined_by(PUSH_CONSTANT)) and 0 <= load.attrs["ordinal"] < len(pushed):
             examples[scalar] = pushed[load.attrs["ordinal"]]
-    for scalar, number in zip(scalars, _evaluate(scalars, examples), strict=True):
+    bits = [cast.operands[0] if (cast := each.defined_by("arith.bitcast")) else each for each in scalars]
+    for scalar, source, number in zip(scalars, bits, _evaluate(bits, examples), strict=True):
         if number is not None:
-            examples[scalar] = number
-        elif scalar in assumptions or scalar.element.name == "index":
+            examples[scalar] = from_bytes(to_bytes(number, source.element), scalar.element)
+        elif scalar in assumptions or scalar.type is INDEX:
             examples[scalar] = assumptions.get(scalar, Assumption()).near(
                 DEFAULT_SIZE if scalar in sizes else 0
             )
     return examples
+
+
+def _make_room(
+    function: Function,
+    bindings: Sequence[Op],
+    examples: dict[Value, Scalar],
+    assumptions: Mapping[Value, Assumption],
+) -> None:
+    """Raises the example of a binding's size to the end of each slice that the dispatch takes of it."""
+    for op in function.body:
+        if not isinstance(op, Slice) or (binding := op.whole.op) not in bindings:
+            continue
+        for size, *part in zip(binding.lists["sizes"], op.offsets, op.sizes, op.strides, strict=True):
+            if isinstance(size, Value) and size in examples:
+                offset, length, stride = _evaluate(part, examples)
+                if (
+                    offset is not None
+                    and length
+                    and stride
+                    and (end := offset + (length - 1) * stride + 1) > examples[size]
+                ):
+                    examples[size] = assumptions.get(size, Assumption()).near(int(end))
 
 
 def _sources(values: Iterable[Index]) -> set[Value]:

@@ -107,7 +107,13 @@ class Buffers:
         """Gives a loop or a branch one more result for each buffer that it writes."""
         if op.name not in ("scf.for", "scf.forall", "scf.if"):
             raise CompileError(f"a store to a binding within {op.name} is not supported", op.span)
-        inits = [] if op.name == "scf.if" else [contents.get(buffer, buffer) for buffer in written]
+        if isinstance(op, Forall):
+            written = self._sliced_in(op)
+        inits = (
+            []
+            if op.name == "scf.if"
+            else [self._read(Builder.before(op), each, contents) for each in written]
+        )
         for region in op.regions:
             carried = {buffer: region.add_arg(buffer.type) for buffer in written if inits}
             if isinstance(op, Forall):
@@ -120,8 +126,22 @@ class Buffers:
         wider = make_op(op.name, [*op.fixed_operands, *inits], types, op.attrs, op.regions, op.lists, op.span)
         wider.tags, op.regions = op.tags, []
         Builder.before(op).insert(wider)
-        contents.update(zip(written, wider.results[len(op.results) :], strict=True))
+        for buffer, tensor in zip(written, wider.results[len(op.results) :], strict=True):
+            self._write(Builder.before(op), tensor, buffer, contents)
         op.replace(wider.results[: len(op.results)])
+
+    def _sliced_in(self, loop: Forall) -> list[Value]:
+        """The buffers and views, from outside `loop`, of which each of its iterations stores a slice."""
+        targets = []
+        for store in (op for op in loop.walk() if op.name == STORE):
+            view = store.operands[1].op
+            if store.block is not loop.body or not isinstance(view, Slice) or loop.contains(view.source):
+                help = "give the dispatch as it is before tiling"
+                raise CompileError(
+                    "a workgroup must store one slice of a binding, in no loop", store.span, help
+                )
+            targets.append(view.source)
+        return targets
 
     def _thread_parallel(self, body: Block, shared_outs: Contents, contents: Contents) -> None:
         """Each iteration writes one slice of a buffer, and does not read it again."""
@@ -133,14 +153,11 @@ class Buffers:
             if not self._written_in(op):
                 self._thread_op(op, contents)
                 continue
-            view = op.operands[1].op if op.name == STORE else None
-            if not isinstance(view, Slice) or view.source not in shared_outs:
-                help = "give the dispatch as it is before tiling"
-                raise CompileError("a workgroup must store one slice of a binding, in no loop", op.span, help)
-            tensor = op.operands[0]
+            tensor, view = op.operands[0], op.operands[1].op
+            assert isinstance(view, Slice)
             tensor = self._read(Builder.before(op), tensor, contents) if tensor in self else tensor
             parallel_insert(tensor, shared_outs[view.source], view.offsets, view.sizes, view.strides)
-            stored.add(view.source)
+            stored.add(self._roots[view.source])
             op.erase()
 
 

@@ -128,6 +128,11 @@ class Module:
         _require_inlinable(candidates[0])
         return candidates[0]
 
+    def entry_symbols(self) -> list[str]:
+        """The names of the functions that are neither private nor called, those that failed too."""
+        candidates: list[Function | Failure] = [*self.functions, *(f for f in self.failures if f.is_function)]
+        return [each.symbol for each in self._outermost(candidates)] if candidates else [self.entry().symbol]
+
     def _outermost(self, candidates: list[Function | Failure]) -> list[Function | Failure]:
         called = {*callees_of(self.op), *(callee for failure in self.failures for callee in failure.callees)}
         uncalled = [candidate for candidate in candidates if candidate.symbol not in called]

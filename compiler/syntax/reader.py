@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -10,7 +11,7 @@ from lark import Token, Tree
 
 from tilewright.compiler import limits
 from tilewright.compiler.diagnostics import CompileError, Source
-from tilewright.compiler.ir.attributes import UNIT
+from tilewright.compiler.ir.attributes import UNIT, OpaqueAttr
 from tilewright.compiler.ir.core import Block, Op, Value
 from tilewright.compiler.ir.named_ops import NAMED_OPS, make_named
 from tilewright.compiler.ir.ops import UNSIGNED, enclosing_structured, make_op
@@ -31,6 +32,7 @@ from tilewright.compiler.syntax.vocabulary import shape_of, todays_name
 from tilewright.compiler.syntax.ways_out import several_blocks, unsupported_op
 
 _ATTRIBUTE_RULES = ("attrs", "keyword_attrs", "settings")
+_UNSIGNED = re.compile(r"\bui\d|xui\d")
 _ANY_OP = OpaqueType("!transform.any_op")
 
 
@@ -204,6 +206,11 @@ class Reader(Scope):
 
 def _spread_function_type(draft: Draft, attrs: dict[str, Any]) -> None:
     inputs, attrs["result_types"], unsigned = attrs.pop("function_type")
+    # IREE makes a function's types signless, and notes beside each what it was.
+    encodings = enumerate(each.get("iree.abi.encoding") for each in attrs["res_attrs"])
+    unsigned += tuple(
+        i for i, type in encodings if isinstance(type, OpaqueAttr) and _UNSIGNED.search(type.text)
+    )
     if unsigned:
         given = dict(enumerate(attrs["res_attrs"]))
         attrs["res_attrs"] = tuple(

@@ -45,7 +45,8 @@ def unsupported_op(name: str, span: Span) -> CompileError:
     if help := way_out(name):
         return CompileError(f"unsupported op {name}", span, help)
     similar = get_close_matches(name, SHAPES, n=1, cutoff=0.85)
-    help = f"did you mean {similar[0]}?" if similar else "docs/supported-ops.md lists the ops that are read"
+    listing = "`python -m tilewright.compiler.syntax.supported` lists the ops that are read"
+    help = f"did you mean {similar[0]}?" if similar else listing
     return CompileError(f"unknown or unsupported op {name}", span, help)
 
 

@@ -148,7 +148,9 @@ def _help_for(name: str) -> str:
         return f"did you mean transform.{close[0]}?"
     if _LOWERING.search(name):
         return "tilewright and Triton lower the tiles themselves, so end the script before this step"
-    return "docs/transform-scripts.md lists the ops"
+    return (
+        f"the nearest supported ops are {', '.join(difflib.get_close_matches(name, SUPPORTED_OPS, cutoff=0))}"
+    )
 
 
 def _body(owner: Op) -> Block:

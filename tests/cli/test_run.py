@@ -124,7 +124,7 @@ def test_damaged_files(cli, tmp_path, name, contents):
     ("words", "message"),
     [
         (["run", "missing.mlir"], "cannot read missing.mlir"),
-        (["run", EXAMPLES], "cannot read"),
+        (["emit", EXAMPLES], "cannot read"),
         (["run", SOFTMAX, "--transform", ""], "name of a file is empty"),
         (["run", SOFTMAX, "--entry", "other"], "no function @other"),
         (["run", SOFTMAX, "--target", "z80"], "z80"),
