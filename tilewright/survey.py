@@ -50,7 +50,7 @@ def _naturally(name: str) -> list[str]:
 def survey(paths: Sequence[str], entry: str | None, examine: Examine) -> list[Row]:
     from tilewright.runtime.sources import read_module  # which `--help` should not wait for
 
-    console, rows = Console(stderr=True), []
+    console, rows = Console(stderr=True), list[Row]()
     for file in track(files_in(paths), "", console=console, transient=True, disable=not console.is_terminal):
         try:
             source = read(file)

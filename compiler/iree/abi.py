@@ -74,7 +74,9 @@ def _unwrap_argument(function: Function, arg: Value, reader: AttributeReader) ->
         declared = _DECLARED_INPUT.findall(declaration.partition("->")[0])
         if arg.position >= len(declared):
             raise CompileError(f"nothing says which tensor {arg} holds", arg.span)
-        arg.type = reader.tensor_type(Token("TYPE", declared[arg.position], arg.span and arg.span.start))
+        arg.type = reader.tensor_type(
+            Token("TYPE", declared[arg.position], arg.span.start if arg.span else 0)
+        )
     for op in imports:
         if op.result.type != arg.type:
             raise CompileError(f"{arg} is imported as {arg.type} and as {op.result.type}", op.span)

@@ -150,7 +150,7 @@ def _make_room(
 ) -> None:
     """Raises the example of a binding's size to the end of each slice that the dispatch takes of it."""
     for op in function.body:
-        if not isinstance(op, Slice) or (binding := op.whole.op) not in bindings:
+        if not isinstance(op, Slice) or (binding := op.whole.op) is None or binding not in bindings:
             continue
         for size, *part in zip(binding.lists["sizes"], op.offsets, op.sizes, op.strides, strict=True):
             if isinstance(size, Value) and size in examples:

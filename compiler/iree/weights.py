@@ -112,7 +112,7 @@ class Globals:
 def _weight_argument(function: Function, key: str, like: Value) -> Value:
     if (arg := weights_of(function).get(key)) is None:
         name = "elided" if key.startswith(ELIDED) else re.sub(r"\W", "_", key.rpartition("::")[2], flags=re.A)
-        arg = add_argument(function, like.type, name, like.span or (like.op and like.op.span))
+        arg = add_argument(function, like.type, name, like.op.span if like.op else like.span)
         function.attrs["arg_attrs"][-1][WEIGHT] = key
     if arg.type != like.type:
         raise CompileError(f"the weight {key} is used as {arg.type} and as {like.type}", like.span)
