@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Sequence
 
 from tilewright.codegen.blocks import BlockAxis, BlockValue, Mask, lanes_in, shape_of, union
@@ -12,16 +11,12 @@ from tilewright.codegen.facts import dot_operations
 from tilewright.codegen.loops import State
 from tilewright.codegen.reductions import At, ReductionEmitter
 from tilewright.codegen.storage import Storage
-from tilewright.compiler.analysis.contractions import MIN_DOT_SIZE, Contraction, halves_of
-from tilewright.compiler.analysis.footprint import padded
+from tilewright.compiler.analysis.contractions import Contraction, halves_of
 from tilewright.compiler.ir.affine import Expr
 from tilewright.compiler.ir.core import Value
 from tilewright.compiler.ir.ops import Structured
 from tilewright.compiler.ir.types import F32, I8, I32
-
-_MAX_SIDE = 256
-_MAX_ACCUMULATORS = 128 * 256
-_STEP_BYTES = 128  # of an operand's row, for each step along the reduced dimension
+from tilewright.compiler.schedule.dot_blocks import DotBlock
 
 
 class DotReduction(ReductionEmitter):
@@ -29,45 +24,12 @@ class DotReduction(ReductionEmitter):
         super().__init__(storage, op)
         self.factors = [contraction.left, contraction.right]
         self.sides = [sorted(contraction.rows), sorted(contraction.columns)]
-        self.contraction = contraction
         self.type, self.tf32 = contraction.operand_type, tf32
-        self.k_loop = max(self.reduced, key=self._merit_as_k)
-
-    def _merit_as_k(self, loop: int) -> tuple[int, ...]:
-        """Best is a loop that is long enough for a dot, and along which the operands lie in memory."""
-        length = padded(self.extents[loop])
-        adjacent = sum(loop in map.results[-1].dims() for map in self.op.input_maps if map.results)
-        return length >= MIN_DOT_SIZE, adjacent, length, loop
+        self.block = DotBlock(op, contraction, self.extents, storage.dispatch)
 
     def block_sizes(self) -> list[int]:
         """The block size of each loop. The list is empty if the tile is too small or too large for a dot."""
-        sizes = [1] * self.op.num_loops
-        limit = min(_MAX_ACCUMULATORS, max(self.loops.schedule.resident, MIN_DOT_SIZE**2))
-        for side in self.sides:
-            for loop in side:
-                sizes[loop] = padded(self.extents[loop])
-        while (lanes := [math.prod(sizes[loop] for loop in side) for side in self.sides]) and (
-            max(lanes) > _MAX_SIDE or math.prod(lanes) > limit
-        ):
-            sizes[max(self.sides[lanes.index(max(lanes))], key=sizes.__getitem__)] //= 2
-        extent, schedule = self.extents[self.k_loop], self.loops.schedule
-        shallowest = MIN_DOT_SIZE * (2 if self.type is I8 else 1)
-        # Triton pipelines only the innermost loop, which should be the one around a short dot.
-        is_short = self.op.parent is not self.storage.dispatch and padded(extent) <= _MAX_SIDE
-        is_whole = is_short or extent in self.loops.held
-        preferred = _MAX_SIDE if is_whole else min(_STEP_BYTES // self.type.bytes, schedule.chunk // 4)
-        depth = max(shallowest, min(padded(extent), preferred))
-        # A dot that takes all of K at once has no stages, and so has their room.
-        room = schedule.stage_bytes * (schedule.num_stages if extent in self.loops.held else 1)
-        while depth >= shallowest and sum(lanes) * depth * self.type.bytes > room:
-            depth //= 2
-        sizes[self.k_loop] = depth
-        # A tile in registers cannot be read a row at a time, so its other reduced loops join K.
-        for loop in self.reduced:
-            size = padded(self.extents[loop])
-            if loop != self.k_loop and is_whole and depth * size <= _MAX_SIDE:
-                sizes[loop], depth = size, depth * size
-        return sizes if depth >= shallowest and self.contraction.suits_dot(*lanes) else []
+        return self.block.sizes(self.loops.schedule, self.extents[self.block.k_loop] in self.loops.held)
 
     def fold(self, at: At) -> dict[int, BlockValue]:
         blocks, factors = self.blocks, self.factors

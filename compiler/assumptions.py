@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilewright.compiler.analysis.sizes import CLASSES, SizeClass
+from tilewright.compiler.ir.builder import Builder
 from tilewright.compiler.ir.core import Value
 from tilewright.compiler.ir.ops import Function
 from tilewright.compiler.ir.types import INDEX
 
 VECTOR_BYTES = 16
 VECTOR_ELEMENTS = 8  # of 16 bits. A row is even if its length is a multiple
+_LARGEST = 2**63 - 1
 
 
 @dataclass(frozen=True)
@@ -38,23 +40,44 @@ class Assumptions:
 
     @staticmethod
     def declared(function: Function) -> Assumptions:
-        """Contiguous, aligned and non-empty tensors, of any size that their types allow."""
+        """Contiguous, aligned and non-empty tensors, of any size that their types and attributes allow."""
 
         def dense(arg: Value) -> ArgumentClass:
-            sizes = tuple(SizeClass(1, 2**63 - 1) if n is None else SizeClass(n, n) for n in arg.shape)
+            if not arg.is_tensor:
+                return ArgumentClass(declared_classes(function, arg))
+            sizes = tuple(SizeClass(1, _LARGEST) if n is None else SizeClass(n, n) for n in arg.shape)
+            sizes = declared_classes(function, arg) or sizes
             return ArgumentClass(sizes if None in arg.shape else None, contiguous=True, aligned=True)
 
-        return Assumptions(tuple(dense(arg) if arg.is_tensor else ArgumentClass() for arg in function.args))
+        return Assumptions(tuple(map(dense, function.args)))
 
     @staticmethod
     def none(function: Function) -> Assumptions:
         return Assumptions(tuple(ArgumentClass() for _ in function.args))
 
+    def imply_declared(self, function: Function) -> bool:
+        """Whether all arguments of this class have the sizes that `function` is written for."""
+        return not any(self._unproved(function))
+
+    def _unproved(self, function: Function) -> Iterator[tuple[Value, int, SizeClass]]:
+        for arg, argument in zip(function.args, self.arguments, strict=True):
+            for dim, required in enumerate(declared_classes(function, arg) or ()):
+                is_static = arg.is_tensor and arg.shape[dim] is not None
+                if not is_static and not (argument.sizes and _is_within(argument.sizes[dim], required)):
+                    yield arg, dim, required
+
     def annotate(self, function: Function) -> None:
-        """Record the size classes on the function's arguments, where `Sizes` finds them."""
+        """Record the size classes on the function's arguments, where `Sizes` finds them.
+
+        Any that stood there, and that these do not imply, become asserts.
+        """
+        builder = Builder(function.body, function.body.first, function.span)
+        for arg, dim, required in self._unproved(function):
+            _assert_class(builder, arg, dim, required)
         function.attrs["arg_attrs"] = tuple(
-            {CLASSES: tuple(map(tuple, argument.sizes))} if argument.sizes else {}
-            for argument in self.arguments
+            {name: value for name, value in attrs.items() if name != CLASSES}
+            | ({CLASSES: tuple(map(tuple, argument.sizes))} if argument.sizes else {})
+            for attrs, argument in zip(function.attrs["arg_attrs"], self.arguments, strict=True)
         )
 
     def unit_strides(self, function: Function) -> dict[Value, int | None]:
@@ -75,6 +98,42 @@ class Assumptions:
         if self.tf32:
             conditions.append('torch.backends.cuda.matmul.fp32_precision == "tf32"')
         return " and ".join(conditions) or "True"
+
+
+def declared_classes(function: Function, arg: Value) -> tuple[SizeClass, ...] | None:
+    """The sizes that `function` is written for, as in a dump."""
+    classes = function.attrs["arg_attrs"][arg.position].get(CLASSES)
+    return tuple(SizeClass(*each) for each in classes) if classes else None
+
+
+def assert_declared(function: Function) -> None:
+    """Turns the size classes on the function's arguments into asserts."""
+    if any(CLASSES in attrs for attrs in function.attrs["arg_attrs"]):
+        Assumptions.none(function).annotate(function)
+
+
+def _is_within(inner: SizeClass, outer: SizeClass) -> bool:
+    divisor = inner.lower if inner.lower == inner.upper else inner.divisor
+    return outer.lower <= inner.lower and inner.upper <= outer.upper and divisor % outer.divisor == 0
+
+
+def _assert_class(builder: Builder, arg: Value, dim: int, required: SizeClass) -> None:
+    lower, upper, divisor = required
+    builder.span = arg.span or builder.span
+    size = builder.value(builder.dim(arg, dim)) if arg.is_tensor else arg
+    conditions = [builder.compare("sge", size, lower), builder.compare("sle", size, upper)]
+    words = (
+        str(lower) if lower == upper else f"at least {lower}" + f" and at most {upper}" * (upper < _LARGEST)
+    )
+    if divisor > 1:
+        conditions.append(
+            builder.compare("eq", builder.scalar("arith.remsi", size, builder.constant(divisor)), 0)
+        )
+        words += f", and a multiple of {divisor}"
+    what = f"dimension {dim} of {arg}" if arg.is_tensor else arg
+    message = f"{what} must be {words}: its {CLASSES} says that this IR was made for no other"
+    for condition in conditions:
+        builder.create("cf.assert", [condition], [], {"msg": message})
 
 
 def _size_class(number: int, divisors: Sequence[int]) -> SizeClass:

@@ -24,7 +24,7 @@ from tilewright.compiler.online.rewrite import make_online
 from tilewright.compiler.passes.canonicalize import canonicalize
 from tilewright.compiler.passes.normalize import NORMALIZE, fuse, simplify_generics
 from tilewright.compiler.schedule.buffers import assign_buffers
-from tilewright.compiler.schedule.dispatches import Dispatch, form_dispatches, remove_dead
+from tilewright.compiler.schedule.dispatches import Dispatch, form_dispatches, remove_dead, written_dispatches
 from tilewright.compiler.schedule.flattening import flatten, flatten_short_rows
 from tilewright.compiler.schedule.foralls import detach_shared_outs, serialize_unbounded
 from tilewright.compiler.schedule.groups import Setting
@@ -36,6 +36,7 @@ from tilewright.compiler.schedule.planner import Planner
 from tilewright.compiler.schedule.repeated_sums import settle_repeated_sums
 from tilewright.compiler.schedule.rounding import round_across_boundaries, round_before_steps
 from tilewright.compiler.schedule.scans import split_scans
+from tilewright.compiler.schedule.seal import take_seal
 from tilewright.compiler.schedule.selections import split_selections
 from tilewright.compiler.schedule.target import Target
 from tilewright.compiler.schedule.tiles import is_long
@@ -154,6 +155,10 @@ def _form_dispatches(state: Lowered) -> None:
     state.refusals = [*(each for each in state.unfused if each.at in stored), *state.refusals, *refusals]
 
 
+def _read_dispatches(state: Lowered) -> None:
+    state.dispatches = written_dispatches(state.function, state.setting, state.planner)
+
+
 PREPARE: dict[str, LoweringPass] = {
     "require-types": _require_types,
     "widen-products": _algebraic(widen_products),
@@ -187,6 +192,7 @@ STAGES: dict[str, LoweringPass] = {**PREPARE, "form-dispatches": _form_dispatche
 """The passes that follow normalisation, in order. Each needs those before it."""
 
 _PASSES = {**{name: _fuse if step is fuse else _on_function(step) for name, step in NORMALIZE}, **STAGES}
+_PASSES_OF_A_DUMP = {"require-types": _require_types, "form-dispatches": _read_dispatches}
 
 
 def lower(
@@ -196,10 +202,14 @@ def lower(
     after_pass: AfterPass | None = None,
     last: str = "form-dispatches",
 ) -> Lowered:
-    """Rewrites `function` in place, by each pass up to the `last`."""
+    """Rewrites `function` in place, by each pass up to the `last`.
+
+    An intact dump of `form-dispatches` needs no rewrite, for the sizes that it was formed for.
+    """
+    is_formed = take_seal(function) and assumptions.imply_declared(function)
     assumptions.annotate(function)
     state = Lowered(function, assumptions, planner)
-    for name, run in _PASSES.items():
+    for name, run in (_PASSES_OF_A_DUMP if is_formed else _PASSES).items():
         run(state)
         if after_pass:
             after_pass(name, function)

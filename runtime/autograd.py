@@ -60,7 +60,7 @@ class Gradient:
 
     @cached_property
     def _saving(self) -> tuple[Kernel, list[int]]:
-        if self._kernel.compilation.is_transformed:  # the script's schedule is the one to run
+        if self._kernel.compilation.is_scheduled:
             return self._kernel, []
         function, saved = self._derivative.forward()
         return self._kernel.derived(function) if function else self._kernel, saved

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import cached_property
 
 from tilewright.codegen.program import Program, generate
-from tilewright.compiler.assumptions import Assumptions
+from tilewright.compiler.assumptions import Assumptions, assert_declared
 from tilewright.compiler.autodiff.annotations import (
     is_annotation,
     prepare_to_differentiate,
@@ -19,6 +19,7 @@ from tilewright.compiler.ir.ops import Function
 from tilewright.compiler.pipeline import AfterPass, Lowered, lower
 from tilewright.compiler.schedule.placement import host_blocks
 from tilewright.compiler.schedule.planner import Planner
+from tilewright.compiler.schedule.settings import erase_settings, settings_of
 from tilewright.compiler.schedule.target import Target, target_named
 from tilewright.compiler.syntax.module import Module
 from tilewright.compiler.syntax.printer import print_op
@@ -54,6 +55,10 @@ class Compilation:
         self._annotated = module, module.entry(entry)
         plain, self.original = without_annotations(*self._annotated)
         self.module = plain.clone()
+        # Only lowering reads the entry's classes. Callers and the reference need them as asserts.
+        lowered = self.module.functions[plain.functions.index(self.original)]
+        for function in {*module.functions, *plain.functions, *self.module.functions} - {lowered}:
+            assert_declared(function)
         apply_transforms(self.module, read_module(script) if script else None)
         self.function = self.module.entry(entry)
 
@@ -74,8 +79,10 @@ class Compilation:
         return entry if any(map(is_annotation, module.functions)) else self.original
 
     @cached_property
-    def is_transformed(self) -> bool:
-        return print_op(self.function) != print_op(self.original)
+    def is_scheduled(self) -> bool:
+        """Whether a script or attributes say how to run it, which a function derived from it would forget."""
+        has_settings = any(map(settings_of, self.module.op.walk()))
+        return has_settings or print_op(self.function) != print_op(self.original)
 
     @cached_property
     def normal_form(self) -> Function:
@@ -84,6 +91,7 @@ class Compilation:
         function = module.clone().functions[module.functions.index(entry)]
         Assumptions.none(function).annotate(function)
         prepare_to_differentiate(function, self.fingerprint)
+        erase_settings(function)
         return function
 
     @cached_property

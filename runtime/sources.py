@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tilewright.compiler.diagnostics import Error, Source
 from tilewright.compiler.iree.detection import parse_any
+from tilewright.compiler.own_attributes import verify_own_attributes
 from tilewright.compiler.syntax.module import Module
 
 SourceLike = str | os.PathLike[str] | Source
@@ -34,4 +35,6 @@ def read_source(source: SourceLike) -> Source:
 
 def read_module(source: SourceLike, lenient: bool = False) -> Module:
     """If `lenient`, an unsupported function is an error only once it is asked for."""
-    return parse_any(read_source(source), lenient)
+    module = parse_any(read_source(source), lenient)
+    verify_own_attributes(module.op)
+    return module

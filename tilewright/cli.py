@@ -129,6 +129,8 @@ def opt(
     words: Annotated[
         list[str] | None, typer.Argument(metavar="FILE [--PASS]...", help="Passes run in the order given.")
     ] = None,
+    entry: Entry = None,
+    inputs: Inputs = None,
     target: TargetName = None,
     transform: Transform = None,
     output: Output = None,
@@ -165,7 +167,8 @@ def opt(
     texts, failed = [], False
     for part in driver.split(source) if split else [source]:
         try:
-            module = driver.optimize(part, names, model, script, dump if print_after_all else None)
+            call = driver.call_with(part, entry, inputs or (), model, script) if inputs or entry else None
+            module = driver.optimize(part, names, model, script, dump if print_after_all else None, call)
             texts.append(f"{str(module).rstrip()}\n")
         except Error as error:
             if not split:

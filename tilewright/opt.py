@@ -5,19 +5,23 @@ from __future__ import annotations
 import difflib
 import re
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 
-from tilewright.compiler.assumptions import Assumptions
+from tilewright.compiler.assumptions import Assumptions, assert_declared
 from tilewright.compiler.collector import collector_paused
 from tilewright.compiler.diagnostics import Error, Source, located
 from tilewright.compiler.ir.ops import Function
+from tilewright.compiler.passes.inlining import inline_calls
 from tilewright.compiler.passes.registry import PASSES
-from tilewright.compiler.pipeline import STAGES, lower
+from tilewright.compiler.pipeline import STAGES, AfterPass, lower
 from tilewright.compiler.schedule.planner import Planner
+from tilewright.compiler.schedule.seal import seal
 from tilewright.compiler.schedule.target import Target
-from tilewright.compiler.syntax.module import Module
+from tilewright.compiler.syntax.module import Module, callees_of
 from tilewright.compiler.syntax.parser import SPLIT
 from tilewright.compiler.transform.interpreter import apply_transforms
+from tilewright.runtime.compilation import Compilation
 from tilewright.runtime.sources import read_module
 
 SPLIT_MARKER = "// -----"
@@ -52,6 +56,29 @@ def split(source: Source) -> Iterator[Source]:
         line += part.count("\n")
 
 
+@dataclass(frozen=True)
+class Call:
+    """One function of a module, with the class of its arguments and the plans that a call would have."""
+
+    entry: str
+    assumptions: Assumptions
+    planner: Planner
+
+
+def call_with(
+    source: Source, entry: str | None, inputs: Sequence[str], target: Target, script: Source | None
+) -> Call:
+    """For the arguments that `--input` names. This loads torch."""
+    import torch
+
+    from tilewright.inputs import make_inputs
+    from tilewright.runtime.kernel import Kernel
+
+    kernel = Kernel(Compilation(source, entry, script), target)
+    args = make_inputs(kernel.function, inputs, torch.device("meta"))
+    return Call(kernel.function.symbol, *kernel.plan(*args))
+
+
 @collector_paused
 def optimize(
     source: Source,
@@ -59,24 +86,49 @@ def optimize(
     target: Target,
     script: Source | None = None,
     after_pass: Callable[[str, Module], None] | None = None,
+    call: Call | None = None,
 ) -> Module:
-    """A `script` runs where the interpreter is named, or else first."""
+    """A `script` runs where the interpreter is named, or else first, as any does for a `call`."""
     module = read_module(source)
-    for name in [TRANSFORM, *names] if script and TRANSFORM not in names else names:
+    called = set(callees_of(module.op))
+    for function in module.functions:
+        if function.symbol in called:
+            assert_declared(function)
+    for name in [TRANSFORM, *names] if (script or call) and TRANSFORM not in names else names:
         if name == TRANSFORM:
             apply_transforms(module, read_module(script) if script else None)
+        elif name in PASSES:
+            _run_on_each(module, PASSES[name])
         else:
-            for function in module.functions:
-                with located(function.span):
-                    if name in PASSES:
-                        PASSES[name](function)
-                    else:
-                        report = after_pass and partial(_after_inner_pass, after_pass, module, name)
-                        lower(function, Assumptions.declared(function), Planner(target), report, last=name)
+            report = after_pass and partial(_after_inner_pass, after_pass, module, name)
+            _lower_each(module, name, target, call, report)
         if after_pass:
             after_pass(name, module)
         module.verify()
     return module
+
+
+def _run_on_each(module: Module, step: Callable[[Function], object]) -> None:
+    for function in module.functions:
+        with located(function.span):
+            step(function)
+
+
+def _lower_each(
+    module: Module, last: str, target: Target, call: Call | None, report: AfterPass | None
+) -> None:
+    def lower_one(function: Function) -> None:
+        assumptions = call.assumptions if call else Assumptions.declared(function)
+        lowered = lower(function, assumptions, call.planner if call else Planner(target), report, last)
+        if last == "form-dispatches" or lowered.dispatches:
+            seal(function)
+
+    _run_on_each(module, inline_calls)  # before a callee is specialised to arguments of its own
+    if call:
+        entry = module.entry(call.entry)
+        for other in set(module.functions) - {entry}:
+            other.erase()
+    _run_on_each(module, lower_one)
 
 
 def _after_inner_pass(

@@ -18,6 +18,7 @@ from tilewright.compiler.schedule.tiles import choose_plan, split_plan, unsplit_
 
 _SHRINKS = (2, 4, 16)
 _STAGES = range(2, 6)
+_DEEPEST_K_BLOCK = 256
 
 
 def other_strategy(group: Group, plan: Plan) -> Iterator[Plan]:
@@ -63,13 +64,23 @@ def other_stages(schedule: Schedule, plan: Plan, target: Target) -> Iterator[Pla
             yield plan.setting(num_stages=stages)
 
 
+def other_k_blocks(schedule: Schedule, plan: Plan, target: Target) -> Iterator[Plan]:
+    for k_block in (2 * schedule.k_block, schedule.k_block // 2):
+        if MIN_DOT_SIZE <= k_block <= _DEEPEST_K_BLOCK:
+            yield plan.setting(k_block=k_block)
+
+
 TILINGS: list[Callable[[Group, Plan], Iterator[Plan]]] = [
     other_strategy,
     other_tiles,
     other_steps,
     other_pipelining,
 ]
-SETTINGS: list[Callable[[Schedule, Plan, Target], Iterator[Plan]]] = [other_warps, other_stages]
+SETTINGS: list[Callable[[Schedule, Plan, Target], Iterator[Plan]]] = [
+    other_warps,
+    other_stages,
+    other_k_blocks,
+]
 """These change only how a forall is generated and launched, so they serve a user's too."""
 
 

@@ -14,7 +14,7 @@ from tilewright.compiler.schedule.forming import apply_plan
 from tilewright.compiler.schedule.graph import Graph, name_of
 from tilewright.compiler.schedule.grouping import Grouping
 from tilewright.compiler.schedule.groups import Group, Setting
-from tilewright.compiler.schedule.launches import schedule_for
+from tilewright.compiler.schedule.launches import record, schedule_for
 from tilewright.compiler.schedule.placement import LAZY, host_blocks, is_scalar_op
 from tilewright.compiler.schedule.planner import Choice, Planner
 from tilewright.compiler.schedule.rounding import round_stored
@@ -39,12 +39,12 @@ def form_dispatches(
     for block in host_blocks(function.body):
         while former.form(block):
             pass
-    loops = [op for block in host_blocks(function.body) for op in block if isinstance(op, Forall)]
-    return (
-        [former.formed.get(loop) or former.as_written(loop) for loop in loops],
-        former.refusals,
-        former.stored,
-    )
+    return former.dispatches(), former.refusals, former.stored
+
+
+def written_dispatches(function: Function, setting: Setting, planner: Planner) -> list[Dispatch]:
+    """Of a function that has nothing left to group."""
+    return _Former(function, setting, planner).dispatches()
 
 
 class _Former:
@@ -82,7 +82,14 @@ class _Former:
         remove_dead(block, replaced)
         return bool(split)
 
-    def as_written(self, loop: Forall) -> Dispatch:
+    def dispatches(self) -> list[Dispatch]:
+        loops = [op for block in host_blocks(self.function.body) for op in block if isinstance(op, Forall)]
+        found = [self.formed.get(loop) or self._as_written(loop) for loop in loops]
+        for dispatch in found:
+            record(dispatch.loop, dispatch.schedule)
+        return found
+
+    def _as_written(self, loop: Forall) -> Dispatch:
         choice = self.planner.for_loop(loop, self.setting)
         names = list(dict.fromkeys([name_of(loop), *_names(loop.walk())]))
         return Dispatch(loop, choice, schedule_for(loop, self.setting, choice.plan), names)

@@ -13,6 +13,7 @@ from tilewright.compiler.ir.core import Op, Use, Value
 from tilewright.compiler.ir.ops import Forall, Function, SerialLoop, Slice, Structured
 from tilewright.compiler.schedule.buffers import empty_like
 from tilewright.compiler.schedule.placement import host_blocks
+from tilewright.compiler.schedule.settings import has_one_class, inapplicable, settings_of
 
 
 def detach_shared_outs(function: Function, sizes: Sizes) -> None:
@@ -38,6 +39,8 @@ def serialize_unbounded(function: Function, sizes: Sizes) -> list[Refusal]:
                 reason = (
                     f"the size of {tensor!r} has no bound known before the scf.forall, which runs in sequence"
                 )
+                if (settings := settings_of(op)) and has_one_class(function):
+                    raise inapplicable(op, min(settings), reason)
                 refusals.append(Refusal(reason, op.span))
                 op.replace(_as_loops(Builder.before(op), op, [], op.inits))
     return refusals

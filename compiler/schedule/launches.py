@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,9 +16,17 @@ from tilewright.compiler.ir.core import Value
 from tilewright.compiler.ir.ops import For, Forall, Loop, Structured
 from tilewright.compiler.ir.types import F32, F64
 from tilewright.compiler.schedule.buffers import is_undefined
+from tilewright.compiler.schedule.dot_blocks import DotBlock, common_k_block
 from tilewright.compiler.schedule.groups import Group, Setting
 from tilewright.compiler.schedule.plan import Plan
 from tilewright.compiler.schedule.schedule import Schedule
+from tilewright.compiler.schedule.settings import (
+    SETTINGS,
+    has_one_class,
+    inapplicable,
+    settings_of,
+    write_settings,
+)
 from tilewright.compiler.schedule.target import MAX_THREADS, Target
 from tilewright.compiler.schedule.tiles import reduces_columns, spans_warps
 
@@ -29,7 +37,7 @@ _WARPGROUP_THREADS, _WARPGROUP_ROWS = 128, 64
 
 
 def schedule_for(loop: Forall, setting: Setting, plan: Plan, group: Group | None = None) -> Schedule:
-    """With no `group`, the forall is one that the user wrote."""
+    """With no `group`, the forall is one that the user wrote. Its attributes override any plan."""
     target, sizes = setting.target, setting.sizes
     ops = [op for op in loop.walk() if isinstance(op, Structured)]
     dots = {op: found for op in ops if (found := contraction_of(op))}
@@ -53,36 +61,78 @@ def schedule_for(loop: Forall, setting: Setting, plan: Plan, group: Group | None
         accumulators = sum(block(sizes.shape(op.result)) for op in dots)
         threads = _WARPGROUP_THREADS * (2 if accumulators >= (2 * _WARPGROUP_ROWS) ** 2 else 1)
     else:
-        written = [op.operands[0] for op in loop.walk() if op.name.endswith("insert_slice")]
+        stored = [op.operands[0] for op in loop.walk() if op.name.endswith("insert_slice")]
         reductions = {op: sizes.extents(op) for op in ops if not op.is_elementwise}
         spaces = [e for op, e in reductions.items() if not reuses_inputs(op, list(map(estimate, e)))]
-        spaces += [sizes.shape(tile) for tile in written if _is_stored_whole(tile)]
+        spaces += [sizes.shape(tile) for tile in stored if _is_stored_whole(tile)]
         elements = max(map(block, spaces), default=1)
         is_plentiful = programs >= target.sms // 2 and not (group and plan.splits(group))
         threads = _threads(elements, reductions, plan, target, is_plentiful)
-    settings: dict[str, Any] = dict(plan.settings)
-    stages = plan.stages or target.stages
+    written = settings_of(loop)
+    settings: dict[str, Any] = dict(plan.settings) | written
+    stages = written.get("num_stages") or plan.stages or target.stages
     warps = settings.get("num_warps") or power_of_two(threads // target.warp_size)
     # The assembler spills a little so that more programs share a multiprocessor. A lone one gains nothing.
     all_registers = min(_MOST_REGISTERS, _REGISTER_FILE // (warps * target.warp_size))
-    persistent = target.sms if plan.is_persistent else 0
+    persistent = settings.pop("persistent_programs", target.sms if plan.is_persistent else 0)
     if (most := target.most_programs(warps)) and not is_nonnegative(most - product(trips)):
-        persistent = persistent or most
+        persistent = min(persistent or most, most)
     derived = Schedule(
         tiles=tuple(tiles.get(dim, 0) for dim in (group.dims if group else ())),
         step=plan.step,
         resident=plan.resident,
-        chunk=chunk,
+        chunk=min(chunk, settings.get("resident", chunk)),
         grouped_rows=_GROUPED_HEADS if skew else _GROUPED_ROWS if is_grouped else 0,
         runs_backwards=skew > 0,
-        prefetches=plan.prefetches,
+        prefetches=plan.prefetches or ("num_stages" in written and not dots),
         persistent_programs=persistent,
         num_warps=warps,
         num_stages=stages,
+        k_block=0,
         registers=all_registers if (programs == 1 or plan.is_crowded) and not dots else 0,
         stage_bytes=target.shared_bytes // (stages + 1),
     )
-    return replace(derived, **settings)
+    schedule = replace(derived, **settings)
+    blocks = [DotBlock(op, dot, sizes.extents(op), loop) for op, dot in dots.items()]
+    _require_obeyed(loop, schedule, blocks, setting)
+    # Programs run backwards within groups of rows, whose programs are counted in 32 bits.
+    rows = max(schedule.grouped_rows, int(schedule.runs_backwards))
+    return replace(
+        schedule,
+        grouped_rows=1 if "grouped_rows" in settings and rows * estimate(trips[-1]) >= 2**31 else rows,
+        k_block=schedule.k_block or common_k_block(blocks, schedule),
+        registers=min(schedule.registers, all_registers),
+    )
+
+
+def record(loop: Forall, schedule: Schedule) -> None:
+    """Writes on `loop` each setting that the generator may read of its schedule."""
+    has_dots = any(isinstance(op, Structured) and contraction_of(op) for op in loop.walk())
+    has_loop = any(isinstance(op, For) for op in loop.walk())
+    is_read = {
+        "num_stages": has_dots or (has_loop and schedule.prefetches),
+        "k_block": schedule.k_block > 0,
+        "stage_bytes": has_dots,
+        "prefetches": has_loop,
+    }
+    write_settings(loop, {name: getattr(schedule, name) for name in SETTINGS if is_read.get(name, True)})
+
+
+def _require_obeyed(loop: Forall, schedule: Schedule, dots: Sequence[DotBlock], setting: Setting) -> None:
+    """Refuses the attributes that do not suit the target, or the forall in the form that it now has."""
+    target, written = setting.target, settings_of(loop)
+    if schedule.num_warps * target.warp_size > MAX_THREADS:
+        reason = f"a program on {target.name} has at most {MAX_THREADS} threads"
+        raise inapplicable(loop, "num_warps", reason, f"use {MAX_THREADS // target.warp_size} or fewer")
+    for inner in list(loop.walk())[1:]:
+        if nested := settings_of(inner):
+            raise inapplicable(inner, min(nested), "this scf.forall is called within another kernel")
+    if "k_block" in written and has_one_class(setting.sizes.function):
+        stepping = [dot for dot in dots if not dot.is_short and dot.sizes(schedule)]
+        if not stepping:
+            raise inapplicable(loop, "k_block", "the scf.forall has no tl.dot that takes steps along K")
+        if schedule.k_block < (least := max(dot.shallowest for dot in stepping)):
+            raise inapplicable(loop, "k_block", "a dot of this type is deeper", f"use {least} or more")
 
 
 def _threads(

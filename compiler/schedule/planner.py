@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 
 from tilewright.compiler.analysis.footprint import estimate
 from tilewright.compiler.analysis.sizes import Sizes
@@ -16,12 +16,11 @@ from tilewright.compiler.ir.ops import Forall, Structured
 from tilewright.compiler.schedule import candidates
 from tilewright.compiler.schedule.groups import Group, Setting, resident_elements
 from tilewright.compiler.schedule.plan import Plan
-from tilewright.compiler.schedule.schedule import Schedule
+from tilewright.compiler.schedule.settings import SETTINGS, settings_of
 from tilewright.compiler.schedule.target import Target
 from tilewright.compiler.schedule.tiles import choose_plan
 
 _KEY_DIGITS = 12
-_SETTINGS = frozenset(each.name for each in fields(Schedule)) - {"tiles", "step"}
 
 
 @dataclass(frozen=True)
@@ -70,7 +69,8 @@ class Planner:
         """For a forall that is already tiled."""
         ops = [op for op in loop.walk() if isinstance(op, Structured)]
         trips = list(map(estimate, setting.sizes.trip_counts(loop)))
-        key, default = self._key(ops, setting.sizes, trips), Plan(resident_elements(ops, setting))
+        layout = [*trips, *settings_of(loop).items()]
+        key, default = self._key(ops, setting.sizes, layout), Plan(resident_elements(ops, setting))
         plan = dict(self.plans).get(key, default)
         _require_usable(plan, [default], key, loop.span)
         leaner = candidates.leaner_blocks(default, self.target) if self.lists_alternatives else ()
@@ -106,8 +106,11 @@ def _require_usable(plan: Plan, strategies: Sequence[Plan], key: str, at: Span |
 
     sizes = [plan.resident, *(size for _, size in plan.tiles), *[plan.step] * (plan.loop is not None)]
     sizes += [size for size in (plan.stages, plan.thread_elements) if size is not None]
-    if unknown := dict(plan.settings).keys() - _SETTINGS:
+    if unknown := dict(plan.settings).keys() - SETTINGS.keys():
         raise CompileError(f"the plan for {key!r} has an unknown setting {min(unknown)!r}", at)
+    for name, value in plan.settings:
+        if value not in SETTINGS[name]:
+            raise CompileError(f"the plan for {key!r} has a {name} that is not {SETTINGS[name]}", at)
     if not all(type(size) is int and size > 0 for size in sizes):
         raise CompileError(f"the plan for {key!r} has a size that is not a positive integer", at)
     if dimensions(plan) not in map(dimensions, strategies):

@@ -17,5 +17,6 @@ class Schedule:
     persistent_programs: int  # that share out the iterations; 0 if each iteration is a program
     num_warps: int
     num_stages: int
+    k_block: int  # the step of a dot along its reduced dimension; 0 for each dot's deepest that has room
     registers: int  # that a thread should feel free to use; 0 leaves it to the assembler
     stage_bytes: int  # the shared memory that the operands of one dot may take

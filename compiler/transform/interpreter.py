@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from tilewright.compiler.diagnostics import CompileError
 from tilewright.compiler.ir.core import Block, Op
+from tilewright.compiler.own_attributes import verify_own_attributes
 from tilewright.compiler.passes.cleanup import remove_dead_ops
 from tilewright.compiler.syntax.module import Module
 from tilewright.compiler.transform import cleanups, layouts, loops, matchers, navigation, notes, rewrites
@@ -34,6 +35,7 @@ def apply_transforms(module: Module, script: Module | None = None) -> None:
         _Interpreter(entry.library, State(entry.root, entry.is_legacy)).run_entry(entry.op)
     for function in module.functions if entries else ():
         remove_dead_ops(function)
+        verify_own_attributes(function)
 
 
 class _Interpreter:

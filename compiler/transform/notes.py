@@ -7,6 +7,7 @@ import sys
 from tilewright.compiler.ir.attributes import UNIT
 from tilewright.compiler.ir.core import Op
 from tilewright.compiler.ir.verifier import verify
+from tilewright.compiler.own_attributes import verify_own_attribute
 from tilewright.compiler.syntax.printer import print_op
 from tilewright.compiler.transform.state import Handler, NotApplicable, Payload, State, kind_of, setting
 
@@ -20,6 +21,7 @@ def _annotate(state: State, step: Op) -> list[Payload]:
         )
     for position, op in enumerate(ops):
         op.tags[name] = values[position % len(values)]
+        verify_own_attribute(op, name, step.span)
     return []
 
 
