@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
 from tilewright.compiler.ir.affine import Expr, Var
+from tilewright.compiler.ir.core import Value
+from tilewright.compiler.ir.ops import Structured
 from tilewright.compiler.ir.scalar_ops import SCALAR_OPS
 from tilewright.compiler.ir.types import F32, F64, ScalarType
 
@@ -34,6 +37,15 @@ class Moving(NamedTuple):
     indices: tuple[Expr, ...]
     strides: tuple[Expr, ...]
     mask: frozenset[Expr]
+
+
+class Lookup(NamedTuple):
+    """An index that the body of `op` computes from tensor contents, at the loop indices `at`."""
+
+    value: Value
+    op: Structured
+    at: Sequence[Expr]
+    token: str  # of the variable that holds it, which ops that compute the same index share
 
 
 class Computing(NamedTuple):

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from tilewright.codegen import runs, scalars
 from tilewright.codegen.blocks import BlockValue, Mask, lanes_in, union
 from tilewright.codegen.code import Kind
-from tilewright.codegen.facts import scalar_operations
+from tilewright.codegen.facts import Lookup, scalar_operations
 from tilewright.codegen.indices import EVERYWHERE, Indices, fits_32_bits, inside
 from tilewright.codegen.names import hint_for, located
 from tilewright.codegen.precision import Precision
@@ -202,7 +202,8 @@ class BodyFrame(KernelFrame):
             limits = (
                 ([0], [1]) if half == 1 else ([-half], [half - 1]) if value.element.bits < 64 else ((), ())
             )
-            self._exprs[value] = self.indices.bind(Var("data", *limits), block)
+            self._exprs[value] = self.indices.bind(unknown := Var("data", *limits), block)
+            self.indices.definitions[unknown] = Lookup(value, self.op, self.at, block.text)
         return self._exprs[value]
 
     def live(self) -> BlockValue | None:

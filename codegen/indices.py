@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from tilewright.codegen.blocks import Axes, BlockAxis, Blocks, BlockValue, Mask, union
+from tilewright.codegen.facts import Lookup
 from tilewright.codegen.runs import may_be_a_run, negated, sum_breaks_a_run, unaligned
 from tilewright.compiler.analysis.bounds import is_nonnegative, lower_bound, simplify, upper_bound
 from tilewright.compiler.assumptions import VECTOR_BYTES
@@ -69,7 +70,7 @@ class Indices:
         """`resolve` gives the unknowns that were not bound here; the uniform ones are kernel parameters."""
         self.blocks, self._resolve, self._is_uniform = blocks, resolve, is_uniform
         self._bound: dict[Var, BlockValue] = {}
-        self.definitions: dict[Var, Expr] = {}  # of bound unknowns, for counting the kernel's work
+        self.definitions: dict[Var, Expr | Lookup] = {}  # of bound unknowns, for counting the kernel's work
 
     def bind(self, unknown: Var, block: BlockValue) -> Expr:
         self._bound[unknown] = block

@@ -13,7 +13,7 @@ from tilewright.codegen.program import KernelSource
 from tilewright.compiler.schedule.cost import Cost, Counts, cost_of
 from tilewright.compiler.schedule.hardware import hardware_of, resident_programs
 from tilewright.compiler.schedule.target import Target
-from tilewright.compiler.schedule.work import PROGRAMS, argument_name
+from tilewright.compiler.schedule.work import LOOKUP, PROGRAMS, argument_name
 from tilewright.runtime.iteration_spaces import IterationSpace
 from tilewright.runtime.launch import LoadedProgram
 from tilewright.runtime.rehearsal import EARLY_LAUNCHES, Rehearsal, Step, distinct_elements, span_of
@@ -52,7 +52,7 @@ def count_launches(rehearsal: Rehearsal, target: Target, usage: Mapping[str, Usa
 def _count(kernel: KernelSource, step: Step, target: Target, usage: Usage) -> Counts:
     work, schedule = kernel.work, kernel.dispatch.schedule
     values = {argument_name(i): float(arg) for i, arg in enumerate(step.args) if isinstance(arg, int)}
-    space = IterationSpace(work.grid, {**values, PROGRAMS: float(step.programs)})
+    space = IterationSpace(work.grid, {**values, PROGRAMS: float(step.programs), LOOKUP: 1.0})
     resident = resident_programs(target, schedule.num_warps, *usage)
     running = min(step.programs, resident * target.sms)
     cache = Cache(hardware_of(target).l2_bytes, running, schedule.grouped_rows)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilewright.compiler.schedule.work import UNKNOWN, Formula, Range, Term, Transfer, names_in
+from tilewright.compiler.schedule.work import LOOKUP, UNKNOWN, Formula, Range, Term, Transfer, names_in
 
 Values = Mapping[str, Any]  # a number, or an array with one for each point
 Interval = tuple[float, float]
@@ -80,14 +80,14 @@ class IterationSpace:
             points, box = self._measure(group, lanes, mask, indices)
             requested, distinct = requested * points, distinct * min(points, volume(box))
             intervals.update(zip(indices, box, strict=True))
-        if len(known) < len(transfer.indices):  # each index of a gather may be another
+        if len(known) < len(transfer.indices):  # nothing is known of an index, so each may be another
             distinct = requested
         box = tuple(intervals.get(index, (0, math.inf)) for index in transfer.indices)
         return Reach(requested, distinct, box)
 
     def pitch(self, transfer: Transfer) -> float:
         """The least distance between two elements of a transfer, as far as its counters decide that."""
-        values, least = self.midway([*self.grid, *transfer.loops]).values, math.inf
+        values, least = {**self.midway([*self.grid, *transfer.loops]).values, LOOKUP: 0.0}, math.inf
         for each in (*self.grid, *transfer.loops, *transfer.lanes):
             if each.counter in names_in(transfer.offset):
                 steps = np.arange(_STEPS_TO_A_NEIGHBOUR) * evaluate(each.step, values)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from tilewright.compiler.schedule.cost import BufferCounts
 from tilewright.compiler.schedule.hardware import SECTOR_BYTES
-from tilewright.compiler.schedule.work import UNKNOWN, Range, Transfer, Work, names_in
+from tilewright.compiler.schedule.work import LOOKUP, UNKNOWN, Range, Transfer, Work, names_in
 from tilewright.runtime.iteration_spaces import IterationSpace, Reach, evaluate, volume
 
 
@@ -68,6 +68,10 @@ class _Stream:
     def fetched(self, space: IterationSpace, transfer: Transfer) -> float:
         """The bytes that `transfer` would move with no cache."""
         return space.reach(transfer).requested * self._bytes_each[transfer]
+
+    def gathered(self, space: IterationSpace, transfer: Transfer) -> float:
+        """The bytes that `transfer` would touch if the buffer were so large that no index came twice."""
+        return space.reach(transfer).distinct * self._bytes_each[transfer]
 
     def passes(self, program: IterationSpace) -> float:
         """Transfers in one loop body that overlap, as the taps of a stencil do, make one pass."""
@@ -143,8 +147,11 @@ class _Model:
         """What misses the cache though another program has read it."""
         once = stream.footprint(self._space, [transfer])
         uncached = stream.fetched(self._space, transfer)
-        if UNKNOWN in names_in(transfer.offset):  # any element may come next
-            return max(0.0, uncached - once) * self._cache.miss_rate(once)
+        gathered = once
+        if not names_in(transfer.offset).isdisjoint(
+            (LOOKUP, UNKNOWN)
+        ):  # more indices than rows repeat at random
+            gathered += max(0.0, stream.gathered(self._space, transfer) - once) * self._cache.miss_rate(once)
         fetches, inner = 1.0, dict.fromkeys(self._trips, 1.0)
         for dimension, trips in self._levels:
             if not _moves_with(transfer, dimension):
@@ -153,7 +160,7 @@ class _Model:
                 working_set = self._working_set({**inner, dimension: inner[dimension] * trips / rounds})
                 fetches *= 1 + (rounds - 1) * (working_set > self._cache.size)
             inner[dimension] *= trips
-        return max(0.0, min(uncached, once * fetches) - once)
+        return max(0.0, min(uncached, gathered * fetches) - once)
 
     def _working_set(self, box: Mapping[Range, float]) -> float:
         """The bytes that the programs in a box of the grid read. `box` has its length in each dimension."""

@@ -14,10 +14,11 @@ class Term(NamedTuple):
 
 
 Formula = int | str | Term
-"""A string names a counter, an argument (see `argument_name`), or one of these two."""
+"""A string names a counter, an argument (see `argument_name`), or one of these three."""
 
 PROGRAMS = "programs"  # of the launch
 UNKNOWN = "?"  # a value that comes from a tensor's contents
+LOOKUP = "lookup"  # a factor of 1, on a number that stands in for a gather's index, and differs where it may
 
 
 def argument_name(position: int) -> str:

@@ -114,6 +114,31 @@ def test_a_gather_is_charged_for_what_it_touches():
     assert elements.traffic_bytes == 512 * (32 + 4) + ids.nbytes
 
 
+def test_gathered_rows_are_charged_once_however_many_programs_or_passes_read_them():
+    table, ids, weight = (
+        meta(10**6, 1024, dtype=BF16),
+        meta(2048, dtype=torch.int64),
+        meta(1024, 4096, dtype=BF16),
+    )
+    launches = counts_of(lambda table, ids, weight: table[ids] @ weight, table, ids, weight)
+    assert [b.traffic_bytes for counts in launches for b in counts.buffers if b.name == "table"] == [4 * MIB]
+    (counts,) = counts_of(lambda table, ids: table[ids].softmax(-1), meta(10**5, 2**16, dtype=BF16), ids)
+    assert [(b.touched_bytes, b.passes) for b in counts.buffers if b.name == "table"] == [(256 * MIB, 2)]
+    (counts,) = counts_of(lambda table, a, b: table[a] + table[b], table, ids, ids.clone())
+    assert [b.touched_bytes for b in counts.buffers if b.name == "table"] == [8 * MIB]
+
+
+def test_launches_that_share_a_kernel_are_counted_by_their_own_grids():
+    rehearsal = tw.compile(
+        tw.export(lambda x, y: (x + 1, y + 1), *(args := [meta(2**20), meta(2**22)]))
+    ).rehearse(args)
+    assert len(rehearsal.calls) == 1
+    assert sorted(counts.traffic_bytes for counts in count_launches(rehearsal, H100, {})) == [
+        8 * MIB,
+        32 * MIB,
+    ]
+
+
 def test_a_slice_is_charged_for_its_part_and_a_column_for_its_sectors():
     (part,) = counts_of(lambda x: x[:, 1024:2048] * 2, meta(4096, 8192))
     assert part.traffic_bytes == 2 * 16 * MIB
