@@ -18,7 +18,17 @@ from torch.utils.checkpoint import CheckpointPolicy
 from tilewright.compiler.analysis.accuracy import ACCURACY, Accuracy
 from tilewright.runtime.backend.lowering.table import Kind, computes, kind_of
 from tilewright.runtime.backend.matmuls import Attention
-from tilewright.runtime.backend.nodes import IS_SCORE, example, is_alias, is_random, packet, reach, shape_of
+from tilewright.runtime.backend.nodes import (
+    IS_SCORE,
+    MAY_STAY_WIDE,
+    example,
+    is_alias,
+    is_random,
+    is_tensor,
+    packet,
+    reach,
+    shape_of,
+)
 
 aten = torch.ops.aten
 _ROUNDINGS = (aten.floor, aten.ceil, aten.round, aten.trunc, aten.sign, aten.fmod, aten.remainder)
@@ -45,7 +55,8 @@ def split_in_agreement(joint: GraphModule, split: Callable[[], Any], attention: 
     while True:
         passes = split()
         graphs = [each.graph for each in passes]
-        told, searched = _told_apart(*graphs), _told_apart(*graphs, by_equality=True)
+        again = _Recomputation(*graphs)
+        told, searched = again.behind(again.tells), again.behind(_tests_equality)
         # The order of our sums depends on their kernel, and so does the rounding of attention's weights.
         unrepeatable = [
             node
@@ -59,33 +70,64 @@ def split_in_agreement(joint: GraphModule, split: Callable[[], Any], attention: 
         for node in unrepeatable:
             node.meta.setdefault("ac_graph_id", 0)
             node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    # A statistic that was rounded agrees only with terms that were.
+    unrounded = scores - again.behind(lambda node: any(map(_is_narrow, again.statistics_of(node))))
     for node in (node for graph in graphs for node in graph.nodes if node.name in told):
         node.meta.setdefault(ACCURACY, Accuracy.REPEATABLE)
-        node.meta[IS_SCORE] = node.name in scores
+        node.meta[IS_SCORE], node.meta[MAY_STAY_WIDE] = node.name in scores, node.name in unrounded
     return passes
 
 
-def _told_apart(forward: Graph, backward: Graph, *, by_equality: bool = False) -> set[str]:
-    """The names of the nodes that both passes compute, where the backward one could tell a difference."""
-    computed = {node.name for node in forward.nodes if node.op == "call_function"}
+class _Recomputation:
+    """What a backward pass computes again, and where that meets what the forward pass saved."""
 
-    def is_saved(node: Node) -> bool:
-        while node.op == "call_function" and (not computes(node) or is_alias(node)) and _floats_read(node):
-            node = _floats_read(node)[0]
-        return node.op == "placeholder" and node.name in computed
+    def __init__(self, forward: Graph, backward: Graph) -> None:
+        self._backward = backward
+        self._computed = {node.name for node in forward.nodes if node.op == "call_function"}
 
-    def tells(node: Node) -> bool:
-        operands = _floats_read(node)
-        if by_equality:
-            return packet(node) in (aten.eq, aten.ne) and len(operands) == 2
-        if packet(node) is aten.add:  # of a statistic, which may have been negated
-            return any(is_saved(x) and shape_of(example(x)) != shape_of(example(node)) for x in operands)
-        if packet(node) is aten.sub:
-            return any(map(is_saved, operands))
-        return _is_step(node) and (len(operands) > 1 or kind_of(node) is not Kind.POINTWISE)
+    def behind(self, is_reader: Callable[[Node], bool]) -> set[str]:
+        """The names of the nodes that both passes compute, and that lead to such a reader."""
+        starts = [
+            operand for node in self._backward.nodes if is_reader(node) for operand in _floats_read(node)
+        ]
+        return {
+            node.name for node in reach(starts, _floats_read) if node.op == "call_function"
+        } & self._computed
 
-    starts = [operand for node in backward.nodes if tells(node) for operand in _floats_read(node)]
-    return {node.name for node in reach(starts, _floats_read) if node.op == "call_function"} & computed
+    def tells(self, node: Node) -> bool:
+        """Whether `node` could tell that a value differs from the forward pass's."""
+        is_choice = len(_floats_read(node)) > 1 or kind_of(node) is not Kind.POINTWISE
+        return bool(self.statistics_of(node)) or (is_choice and _is_step(node))
+
+    def statistics_of(self, node: Node) -> set[Node]:
+        """The operands of a difference that come from saved values, with all that lies between."""
+        if packet(node) not in (aten.sub, aten.add) or not is_tensor(node):
+            return set()
+        found: set[Node] = set()
+        for operand in _floats_read(node):
+            if shape_of(example(operand)) != shape_of(example(node)):  # of a row, and maybe negated
+                way = reach([operand], lambda each: _floats_read(each) if _is_elementwise(each) else ())
+            elif packet(node) is aten.sub:
+                way = reach([operand], lambda each: () if _is_arithmetic(each) else _floats_read(each))
+            else:
+                continue
+            found |= way if any(map(self._is_saved, way)) else set()
+        return found
+
+    def _is_saved(self, node: Node) -> bool:
+        return node.op == "placeholder" and node.name in self._computed
+
+
+def _tests_equality(node: Node) -> bool:
+    return packet(node) in (aten.eq, aten.ne) and len(_floats_read(node)) == 2
+
+
+def _is_arithmetic(node: Node) -> bool:
+    return computes(node) and not is_alias(node)
+
+
+def _is_narrow(node: Node) -> bool:
+    return is_tensor(node) and example(node).itemsize < 4
 
 
 def _depends_on_tiling(node: Node) -> bool:

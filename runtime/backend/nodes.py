@@ -17,6 +17,7 @@ Size = Any
 
 UNROUNDED = "tilewright.unrounded"  # in the meta of a 16-bit product that is best kept in f32
 IS_SCORE = "tilewright.is_score"  # in the meta of a node that both passes compute: whether attention fuses it
+MAY_STAY_WIDE = "tilewright.may_stay_wide"  # likewise: whether both may hold it in f32, unrounded
 _KNOWN_NAMESPACES = ("aten", "prims", "tilewright")
 
 

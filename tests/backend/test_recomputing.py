@@ -79,3 +79,27 @@ def test_a_checkpoint_saves_no_statistic_that_it_can_compute_again(device):
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.shape) or t, lambda t: t):
         compiled(function)(x, w)
     assert sorted(saved) == sorted([x.shape, w.shape])
+
+
+@pytest.mark.parametrize(
+    "statistic",
+    [
+        lambda s: s.logsumexp(-1),
+        lambda s: s.float().logsumexp(-1),
+        lambda s: (s - (top := s.amax(-1, keepdim=True).detach())).exp().sum(-1).log() + top[..., 0],
+        lambda s: (s.float() - s.amax(-1, keepdim=True).detach().float()).exp().sum(-1).log(),
+    ],
+    ids=["narrow", "wide", "by hand", "by hand, widened"],
+)
+@pytest.mark.parametrize("route", ["backend", "export"])
+def test_steep_narrow_scores_meet_the_statistic_that_they_gave(statistic, route, device):
+    def function(q, k, probe):
+        return statistic(q @ k.mT * 0.3 + probe)
+
+    q, k = (randn(1, n, 16, device=device, dtype=torch.bfloat16, seed=n, scale=100) for n in (16, 40))
+    probe = torch.zeros(1, 16, 40, device=device, dtype=torch.bfloat16, requires_grad=True)
+    ours = compiled(function) if route == "backend" else tw.compile(tw.export(function, q, k, probe))
+    shares, *_ = torch.autograd.grad(ours(q, k, probe).sum(), [probe, q, k])
+    totals = shares.float().sum(-1)
+    assert totals.min() > 0.9
+    assert totals.max() < 2.1  # in a narrow type, two scores may both equal their log-sum-exp

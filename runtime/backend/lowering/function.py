@@ -21,7 +21,7 @@ from tilewright.runtime.backend.lowering.emitter import Emitter, Spec, Tensor
 from tilewright.runtime.backend.lowering.movement import permute
 from tilewright.runtime.backend.lowering.table import Kind, computes, kind_of, row_of
 from tilewright.runtime.backend.nodes import (
-    IS_SCORE,
+    MAY_STAY_WIDE,
     UNROUNDED,
     Symbols,
     example,
@@ -75,7 +75,7 @@ class Translation:
             accuracy, last = node.meta.get(ACCURACY), self.emitter.builder.block.last
             # Narrow arithmetic may be held in f32 until it is stored. But what is stored differs between the
             # passes, so a pinned node rounds as in eager mode. Scores are stored by neither.
-            must_round = accuracy is Accuracy.EXACT or (accuracy and not node.meta.get(IS_SCORE))
+            must_round = accuracy is Accuracy.EXACT or (accuracy and not node.meta.get(MAY_STAY_WIDE))
             stays_wide = not must_round and _is_only_widened(node)
             if kind is Kind.VIEW:
                 held = tensors[0].element
