@@ -15,6 +15,7 @@ from tilewright.compiler.diagnostics import CompileError, Span
 from tilewright.compiler.ir.core import Op, Value
 from tilewright.compiler.ir.ops import UNSIGNED, For, Forall, Function, Structured
 from tilewright.compiler.ir.types import INDEX, ScalarType
+from tilewright.compiler.iree.signatures import DEFAULT, PACKED, WEIGHT
 from tilewright.compiler.online.narrowing import SPLIT
 from tilewright.compiler.schedule.buffers import STORED
 from tilewright.compiler.schedule.graph import MERGE
@@ -46,8 +47,8 @@ _KNOWN: dict[str, tuple[str, Container[object]]] = {
     **{PREFIX + name: (_FORALL, values) for name, values in SETTINGS.items()},
     **dict.fromkeys((CONTINUOUS, SPLIT, MERGE, STORED, ZERO_GRADIENT, ZERO_SLOPE), (_ARITHMETIC, Flags())),
     **dict.fromkeys((BY, BACKWARD, NO_GRADIENT, REVERSE_ONLY), (_FUNCTION, _CHECKED_BY_ITS_READER)),
-    **dict.fromkeys(("tilewright.default", "tilewright.weight"), (_ARGUMENT, _STRING)),
-    "tilewright.packed_i4": (_ARGUMENT, Flags()),
+    **dict.fromkeys((DEFAULT, WEIGHT), (_ARGUMENT, _STRING)),
+    PACKED: (_ARGUMENT, Flags()),
     ACCURACY: (_ARITHMETIC, _CHECKED_BY_ITS_READER),
     NARROW: (_ARITHMETIC, _Instances(ScalarType, "a scalar type")),
     FORMED: (_FUNCTION, _STRING),

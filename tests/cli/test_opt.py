@@ -84,3 +84,11 @@ def test_a_full_disk_behind_standard_output_is_an_error():
         ended = subprocess.run(command, cwd=ROOT, stdout=full, stderr=subprocess.PIPE, text=True, timeout=300)
     assert ended.stderr == "error: cannot write standard output: No space left on device\n"
     assert ended.returncode == 1
+
+
+def test_a_dump_for_some_inputs_runs_and_is_emitted_with_its_checks(cli):
+    dump = cli("opt", SOFTMAX, "--form-dispatches", "--input", "6x24xf32").out
+    assert "tilewright.classes = [[5, 8, 1]" in dump
+    assert "matches the torch reference" in cli("run", "-", "--input", "6x24xf32", stdin=dump).out
+    assert "dimension 1 of %x must be" in cli("run", "-", "--input", "6x99xf32", stdin=dump, status=1).err
+    assert "dimension 1 of %x must be" in cli("emit", "-", stdin=dump).out
