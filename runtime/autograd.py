@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch._functorch.utils import enable_single_level_autograd_function
@@ -15,10 +15,9 @@ from torch.utils._pytree import tree_leaves
 
 from tilewright.compiler.autodiff.derivative import Derivative, is_differentiable
 from tilewright.compiler.diagnostics import ArgumentError
+from tilewright.runtime.callee import Callee
 
-if TYPE_CHECKING:
-    from tilewright.runtime.kernel import Kernel
-
+CalleeT = TypeVar("CalleeT", bound=Callee)
 
 _untraced: Any = torch.compiler.disable
 _unpack_dual: Any = forward_ad.unpack_dual
@@ -35,10 +34,10 @@ def differentiated(args: Sequence[Any]) -> tuple[int, ...]:
     )
 
 
-class Gradient:
+class Gradient(Generic[CalleeT]):
     """Of `kernel`, by the arguments at the positions `by`."""
 
-    def __init__(self, kernel: Kernel, by: Sequence[int]) -> None:
+    def __init__(self, kernel: CalleeT, by: Sequence[int]) -> None:
         allowed = [arg.position for arg in kernel.function.args if is_differentiable(arg)]
         if not by or len(set(by)) < len(by) or not set(by) <= set(allowed):
             raise ArgumentError(
@@ -49,7 +48,7 @@ class Gradient:
         self._kernel, self.by = kernel, by
         self._derivative = Derivative(kernel.compilation.normal_form, by)
         self.varying = self._derivative.varying
-        self._backwards: dict[tuple[tuple[int, ...], bool], Kernel] = {}
+        self._backwards: dict[tuple[tuple[int, ...], bool], CalleeT] = {}
         for position in self.varying:
             if not kernel.function.returned[position].is_tensor:
                 raise ArgumentError(
@@ -59,14 +58,14 @@ class Gradient:
                 )
 
     @cached_property
-    def _saving(self) -> tuple[Kernel, list[int]]:
+    def _saving(self) -> tuple[CalleeT, list[int]]:
         if self._kernel.compilation.is_scheduled:
             return self._kernel, []
         function, saved = self._derivative.forward()
         return self._kernel.derived(function) if function else self._kernel, saved
 
     @property
-    def forward(self) -> Kernel:
+    def forward(self) -> CalleeT:
         """Returns the kernel's results, and then any others that are saved."""
         return self._saving[0]
 
@@ -75,12 +74,18 @@ class Gradient:
         """The results of `forward` that `backward` takes."""
         return self._saving[1]
 
-    def backward(self, seeded: Sequence[int] | None = None, saves: bool = True) -> Kernel:
+    def backward(self, seeded: Sequence[int] | None = None, saves: bool = True) -> CalleeT:
         """Takes the arguments, what was saved, and the gradients of the results `seeded` (by default all)."""
         key = tuple(self.varying if seeded is None else seeded), saves and bool(self.saved)
         if key not in self._backwards:
             self._backwards.setdefault(key, self._kernel.derived(self._derivative.backward(*key)))
         return self._backwards[key]
+
+    @cached_property
+    def _transposed(self) -> Gradient[CalleeT]:
+        """Of the backward pass, by the results' gradients."""
+        first = len(self._kernel.function.args)
+        return Gradient(self.backward(saves=False), range(first, first + len(self.varying)))
 
     def pushed_forward(
         self, args: Sequence[Any], zeros: Sequence[torch.Tensor], tangents: Sequence[torch.Tensor | None]
@@ -90,7 +95,7 @@ class Gradient:
         The backward pass is linear in the results' gradients, so forward mode is its backward pass by them.
         """
         self._derivative.require_forward_mode()
-        transposed = self.backward(saves=False).gradient(*range(len(args), len(args) + len(zeros)))
+        transposed = self._transposed
         seeded = [i for i in transposed.varying if tangents[self.by[i]] is not None]
         inputs = [*args, *zeros, *(tangents[self.by[i]] for i in seeded)]
         return transposed.backward(seeded, saves=False).results(inputs)
@@ -103,7 +108,9 @@ class Gradient:
         return results[: len(self._kernel.function.returned)]
 
 
-def _remember(ctx: Any, gradient: Gradient, args: Sequence[Any], results: Sequence[Any]) -> tuple[Any, ...]:
+def _remember(
+    ctx: Any, gradient: Gradient[Any], args: Sequence[Any], results: Sequence[Any]
+) -> tuple[Any, ...]:
     ctx.gradient = gradient
     ctx.scalars = [None if torch.is_tensor(arg) else arg for arg in args]
     ctx.save_for_backward(*filter(torch.is_tensor, args), *(results[i] for i in gradient.saved))
@@ -126,7 +133,7 @@ def _arguments(scalars: Sequence[Any], tensors: Iterator[torch.Tensor]) -> list[
 
 
 def _gradients(
-    gradient: Gradient, scalars: Sequence[Any], saved: Sequence[torch.Tensor], given: Sequence[Any]
+    gradient: Gradient[Any], scalars: Sequence[Any], saved: Sequence[torch.Tensor], given: Sequence[Any]
 ) -> tuple[torch.Tensor | None, ...]:
     """Of each argument. `saved` starts with those that are not among the `scalars`."""
     tensors = iter(saved)
@@ -142,7 +149,7 @@ def _gradients(
 
 class _Call(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, gradient: Gradient, *args: Any) -> tuple[Any, ...]:
+    def forward(ctx: Any, gradient: Gradient[Any], *args: Any) -> tuple[Any, ...]:
         # Autograd would forbid writing to a result that is a view, though nothing else holds its memory.
         results = [
             r.detach() if torch.is_tensor(r) and r._base is not None else r
@@ -170,7 +177,7 @@ class _TransformedCall(_SingleLevelFunction):
     """What the op records for one level of `torch.func`. The levels around it then see the op again."""
 
     @staticmethod
-    def forward(ctx: Any, gradient: Gradient, *args: Any) -> tuple[Any, ...]:
+    def forward(ctx: Any, gradient: Gradient[Any], *args: Any) -> tuple[Any, ...]:
         with (
             torch.enable_grad(),
             forward_ad._set_fwd_grad_enabled(True),

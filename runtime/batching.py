@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves
 
 from tilewright.compiler.diagnostics import ArgumentError
-
-if TYPE_CHECKING:
-    from tilewright.runtime.kernel import Kernel
+from tilewright.runtime.callee import Callee
 
 
-def call_batched(kernel: Kernel, count: int, dims: Sequence[int | None], args: Sequence[Any]) -> list[Any]:
+def call_batched(kernel: Callee, count: int, dims: Sequence[int | None], args: Sequence[Any]) -> list[Any]:
     """`dims` says where each argument holds its `count` entries. The results hold theirs in front."""
     batched = {i: args[i].movedim(dim, 0) for i, dim in enumerate(dims) if dim is not None}
     if (results := _along_an_axis(kernel, count, batched, args)) is not None:
@@ -30,7 +28,7 @@ def call_batched(kernel: Kernel, count: int, dims: Sequence[int | None], args: S
 
 
 def _along_an_axis(
-    kernel: Kernel, count: int, batched: dict[int, torch.Tensor], args: Sequence[Any]
+    kernel: Callee, count: int, batched: dict[int, torch.Tensor], args: Sequence[Any]
 ) -> list[Any] | None:
     """In one call, with the entries end to end along a loop that runs through the whole function."""
     first = min(batched)

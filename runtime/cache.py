@@ -8,8 +8,6 @@ import os
 import tempfile
 from pathlib import Path
 
-import tilewright
-
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
@@ -19,7 +17,7 @@ def digest(*parts: str) -> str:
 
 
 def _code_digest() -> str:
-    walk = os.walk(Path(tilewright.__file__).parent, followlinks=True)
+    walk = os.walk(Path(__file__).parent.parent, followlinks=True)
     files = (Path(top, name) for top, _, names in walk for name in names if name.endswith((".py", ".lark")))
     return digest(*(file.read_text(encoding="utf-8") for file in sorted(files)))
 

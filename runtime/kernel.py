@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import weakref
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NoReturn
@@ -27,22 +26,18 @@ from tilewright.runtime.arguments import (
     has_memory,
 )
 from tilewright.runtime.autograd import Gradient, differentiated
-from tilewright.runtime.cache import digest
 from tilewright.runtime.compare import Expected
 from tilewright.runtime.compilation import Compilation, known_target
 from tilewright.runtime.launch import Host, target_of
-from tilewright.runtime.operators import operator_of
+from tilewright.runtime.op_names import op_name
+from tilewright.runtime.operators import offer, operator_named
 from tilewright.runtime.plan_files import PlanFile
 from tilewright.runtime.reference import evaluate
 from tilewright.runtime.rehearsal import Rehearsal
 from tilewright.runtime.report import Report, explain, kernel_calls
-from tilewright.runtime.threads import new_lock
 from tilewright.runtime.triton_api import KernelCall
 from tilewright.runtime.variants import Request, Trials, Variants
 from tilewright.runtime.warm_calls import WarmCalls, allows_tf32
-
-_KERNELS: weakref.WeakSet[Kernel] = weakref.WeakSet()
-_KERNELS_LOCK = new_lock()
 
 
 def _is_tracing() -> bool:
@@ -59,11 +54,6 @@ def _dense(args: Sequence[Any]) -> list[torch.Tensor]:
 def _is_sharded(args: Sequence[Any]) -> bool:
     distributed = sys.modules.get("torch.distributed.tensor")  # slow to import, and loaded if it is in use
     return distributed is not None and any(isinstance(arg, distributed.DTensor) for arg in args)
-
-
-def kernel_with(key: str) -> Kernel:
-    with _KERNELS_LOCK:
-        return next(kernel for kernel in _KERNELS if kernel.key == key)
 
 
 class Kernel:
@@ -90,13 +80,12 @@ class Kernel:
             if not value.is_tensor
         }
         self._tune, self._plans, self._variants = tune, plans, Variants(compilation, tune, plans)
-        self._gradients: dict[tuple[int, ...], Gradient] = {}
+        self._gradients: dict[tuple[int, ...], Gradient[Kernel]] = {}
         self._parts: dict[tuple[int, int], tuple[Axis, Kernel] | None] = {}
-        saved = [repr(sorted(plans.plans.items()))] if plans and not tune else []
-        self.key = digest(compilation.fingerprint, repr(target), repr(tune), *saved)
-        """Kernels with one key do the same, in any process."""
-        with _KERNELS_LOCK:
-            _KERNELS.add(self)
+        self.op_name = op_name(
+            compilation, target.name if target else None, tune, plans.plans if plans else None
+        )
+        offer(self)
         self._warm = WarmCalls(keeps_integers=any(arg.type is INDEX for arg in self._scalars))
 
     def __repr__(self) -> str:
@@ -114,17 +103,15 @@ class Kernel:
 
     def __call__(self, *args: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
-            from tilewright.runtime.tracing import traced_operator
-
-            return self._returned(self._listed(traced_operator(self.key)(*args)))
+            return self._returned(self._listed(operator_named(self.op_name)(*args)))
         return self._returned(self.results(args))
 
     @cached_property
     def op(self) -> Any:
         """The kernel as an op in `torch.ops.tilewright`. Its scalar results are tensors of rank 0."""
-        return operator_of(self)
+        return operator_named(self.op_name)
 
-    def gradient(self, *by: int) -> Gradient:
+    def gradient(self, *by: int) -> Gradient[Kernel]:
         """The kernels that autograd runs when the arguments at these positions require grad."""
         if by not in self._gradients:
             self._gradients.setdefault(by, Gradient(self, by))

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import functools
 import math
-import re
+import weakref
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -16,15 +16,15 @@ from tilewright.compiler.ir.core import Value
 from tilewright.compiler.ir.types import I1
 from tilewright.runtime.arguments import checked_arguments, device_of, torch_dtype
 from tilewright.runtime.batching import call_batched
-from tilewright.runtime.threads import in_own_thread, lock_that_delays_forks
-
-if TYPE_CHECKING:
-    from tilewright.runtime.kernel import Kernel
+from tilewright.runtime.callee import Callee
+from tilewright.runtime.threads import in_own_thread, lock_that_delays_forks, new_lock
 
 NAMESPACE = "tilewright"
 _LIBRARY = torch.library.Library(NAMESPACE, "FRAGMENT")  # type: ignore[no-untyped-call]
 _LOCK = lock_that_delays_forks()
 _DEFINED: set[str] = set()
+_KERNELS: weakref.WeakSet[Callee] = weakref.WeakSet()
+_KERNELS_LOCK = new_lock()
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "min": torch.sym_min,
     "max": torch.sym_max,
@@ -33,25 +33,39 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-def operator_of(kernel: Kernel) -> Any:
-    """An op lasts as long as the process, because a traced graph may outlive the kernel."""
-    name = f"{re.sub(r'[^A-Za-z0-9]', '_', kernel.function.symbol)}_{kernel.key[:12]}"
-    name = name if name[0].isalpha() else f"f{name}"
+def offer(kernel: Callee) -> None:
+    """Lets `operator_named` find a kernel, for as long as it lives. Its op is defined at first use."""
+    with _KERNELS_LOCK:
+        _KERNELS.add(kernel)
+
+
+def operator_named(name: str) -> Any:
+    """Dynamo may trace this. An op lasts as long as the process, as a graph may outlive its kernel."""
+    return getattr(getattr(torch.ops, NAMESPACE), _defined(name)).default
+
+
+def _defined(name: str) -> str:
     if name not in _DEFINED:
+        with _KERNELS_LOCK:
+            kernel = next(kernel for kernel in _KERNELS if kernel.op_name == name)
         tags = [torch.Tag.pt2_compliant_tag]
         tags += [torch.Tag.cudagraph_unsafe] * kernel.compilation.may_read_on_host(kernel.target)
         in_own_thread(lambda: _define_once(name, kernel, tags))  # half a definition could never be finished
-    return getattr(getattr(torch.ops, NAMESPACE), name).default
+    return name
 
 
-def _define_once(name: str, kernel: Kernel, tags: Sequence[torch.Tag]) -> None:
+# Dynamo runs it, untraced. `torch.compiler.assume_constant_result` only sets this, but loads Dynamo to do so.
+_defined._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def _define_once(name: str, kernel: Callee, tags: Sequence[torch.Tag]) -> None:
     with _LOCK:
         if not hasattr(getattr(torch.ops, NAMESPACE), name):
             _define(name, kernel, tags)
         _DEFINED.add(name)
 
 
-def _define(name: str, kernel: Kernel, tags: Sequence[torch.Tag]) -> None:
+def _define(name: str, kernel: Callee, tags: Sequence[torch.Tag]) -> None:
     function = kernel.function
 
     def returned(results: Sequence[Any]) -> Any:
@@ -89,7 +103,7 @@ def _schema_type(arg: Value) -> str:
     return "float" if arg.element.is_float else "bool" if arg.type is I1 else "SymInt"
 
 
-def _fake_results(kernel: Kernel, args: Sequence[Any]) -> list[torch.Tensor]:
+def _fake_results(kernel: Callee, args: Sequence[Any]) -> list[torch.Tensor]:
     checked_arguments(kernel.function, args, runs=False, traced=True)
     shapes = result_shapes(kernel, args, lambda: torch.library.get_ctx().new_dynamic_size())
     return [
@@ -100,7 +114,7 @@ def _fake_results(kernel: Kernel, args: Sequence[Any]) -> list[torch.Tensor]:
     ]
 
 
-def result_shapes(kernel: Kernel, args: Sequence[Any], unknown: Callable[[], Any]) -> list[list[Any]]:
+def result_shapes(kernel: Callee, args: Sequence[Any], unknown: Callable[[], Any]) -> list[list[Any]]:
     """In terms of the arguments' sizes, which may be symbolic. `unknown` makes one that depends on data."""
     function = kernel.compilation.normal_form
     sizes = Sizes(function)

@@ -5,20 +5,18 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from tilewright.compiler.analysis.axes import Axis
 from tilewright.compiler.diagnostics import ArgumentError
+from tilewright.runtime.callee import Callee
 from tilewright.runtime.operators import result_shapes
 
-if TYPE_CHECKING:
-    from tilewright.runtime.kernel import Kernel
 
-
-def call_sharded(kernel: Kernel, args: Sequence[Any]) -> list[Any]:
+def call_sharded(kernel: Callee, args: Sequence[Any]) -> list[Any]:
     tensors = {i: arg for i, arg in enumerate(args) if isinstance(arg, DTensor)}
     mesh = next(iter(tensors.values())).device_mesh
     for position, arg in enumerate(args):

@@ -9,11 +9,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 from tilewright.compiler.analysis.casts import CASTS
 from tilewright.compiler.analysis.reductions import backward_slice
 from tilewright.compiler.autodiff.formulas import NoDerivative, Number
+from tilewright.compiler.autodiff.sweep import Gradients, Sweep
 from tilewright.compiler.ir.affine import AffineMap
 from tilewright.compiler.ir.attributes import OpaqueAttr
 from tilewright.compiler.ir.builder import Builder
@@ -22,9 +22,6 @@ from tilewright.compiler.ir.ops import CUSTOM_GRADIENT, Function, Structured, co
 from tilewright.compiler.ir.scalar_ops import SCALAR_OPS
 from tilewright.compiler.passes.bodies import inline_block
 from tilewright.compiler.passes.inlining import inline_calls
-
-if TYPE_CHECKING:
-    from tilewright.compiler.autodiff.sweep import Gradients, Sweep
 
 
 @dataclass(frozen=True)

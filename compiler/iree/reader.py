@@ -26,11 +26,10 @@ from tilewright.compiler.iree.memory_ops import MEMORY_OPS
 from tilewright.compiler.iree.statements import Statements
 from tilewright.compiler.iree.weights import WEIGHT_OPS, Globals, elided, pass_weights
 from tilewright.compiler.iree.workgroups import gather_workgroups
-from tilewright.compiler.iree.written import Written
+from tilewright.compiler.iree.written import DialectReader, Written
 from tilewright.compiler.syntax.attributes import Elided
 from tilewright.compiler.syntax.lexer import PUNCTUATION, Lexeme, unquote
 from tilewright.compiler.syntax.properties import constant_type
-from tilewright.compiler.syntax.reader import Reader
 from tilewright.compiler.syntax.scope import Draft
 from tilewright.compiler.syntax.tree import Node, parse_tree
 from tilewright.compiler.syntax.ways_out import unsupported_op, way_out
@@ -54,7 +53,7 @@ def _forms(items: Sequence[Node]) -> list[Node]:
     return [item.children[1] for item in items if isinstance(item, Tree) and item.data == "operation"]
 
 
-class IreeReader(Reader):
+class IreeReader(DialectReader):
     def __init__(self, source: Source, lenient: bool) -> None:
         super().__init__(source, lenient)
         self.buffers = Buffers()

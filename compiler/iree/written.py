@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
 from lark import Token
 
@@ -13,12 +14,35 @@ from tilewright.compiler.diagnostics import CompileError
 from tilewright.compiler.ir.builder import Builder, static
 from tilewright.compiler.ir.core import Block, Index, Value
 from tilewright.compiler.ir.types import INDEX, TensorType, Type, are_compatible
+from tilewright.compiler.iree.bindings import Assumption
+from tilewright.compiler.iree.buffers import Buffers
 from tilewright.compiler.iree.clauses import Clause
+from tilewright.compiler.syntax.reader import Reader
 from tilewright.compiler.syntax.scope import Draft
 from tilewright.compiler.syntax.tree import Node
 
-if TYPE_CHECKING:
-    from tilewright.compiler.iree.reader import IreeReader
+
+class DialectReader(Reader, ABC):
+    """What the function that reads one op may ask of `IreeReader`."""
+
+    buffers: Buffers
+    assumptions: dict[Value, Assumption]
+    exports: dict[str, Node]
+
+    @abstractmethod
+    def expect_parameters(self, parameters: Sequence[tuple[Token, Token]]) -> None: ...
+
+    @abstractmethod
+    def constant(self, draft: Draft) -> Value: ...
+
+    @abstractmethod
+    def access(self, type: Token) -> str: ...
+
+    @abstractmethod
+    def attribute_of(self, clause: Clause, op: Draft) -> Any: ...
+
+    @abstractmethod
+    def dictionary_of(self, group: Clause, op: Draft) -> dict[str, Any]: ...
 
 
 class Shaped(NamedTuple):
@@ -30,7 +54,7 @@ class Shaped(NamedTuple):
 
 @dataclass
 class Written:
-    reader: IreeReader
+    reader: DialectReader
     draft: Draft
     clause: Clause
     regions: Sequence[Node]

@@ -161,12 +161,6 @@ class Module:
     def __deepcopy__(self, memo: object) -> Module:
         return self.clone()
 
-    def __reduce__(self) -> tuple[Callable[..., Module], tuple[str, str]]:
-        """As text, because pickle would recurse along every chain of ops."""
-        from tilewright.compiler.syntax.parser import parse
-
-        return parse, (str(self), self.op.span.source.name if self.op.span else "<string>")
-
     def __str__(self) -> str:
         return print_op(self.op)
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copyreg
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from tilewright.compiler.collector import collector_paused
@@ -35,6 +36,14 @@ def parse(
     if source.text.startswith("\ufeff"):
         source = Source(source.name, source.text[1:])
     return _read(_chunks(source), reader(source, lenient))
+
+
+def _pickled(module: Module) -> tuple[Callable[..., Module], tuple[str, str]]:
+    """As text, because pickle would recurse along every chain of ops."""
+    return parse, (str(module), module.op.span.source.name if module.op.span else "<string>")
+
+
+copyreg.pickle(Module, _pickled)
 
 
 def _chunks(source: Source) -> list[Span]:

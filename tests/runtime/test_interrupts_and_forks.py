@@ -20,7 +20,7 @@ from triton.runtime.jit import DependenciesFinder, JITFunction
 import tilewright as tw
 from tests.support.programs import ADD, SCALE, SOFTMAX
 from tilewright.compiler.schedule import groups
-from tilewright.runtime import cache, interpreter, kernel, operators
+from tilewright.runtime import cache, interpreter, operators
 from tilewright.runtime.threads import in_own_thread
 
 X = torch.arange(8.0).view(2, 4)
@@ -141,7 +141,7 @@ def test_an_interrupt_does_not_reach_triton_while_it_hashes_a_kernel():
 @pytest.mark.parametrize(
     ("owner", "name", "delays_forks"),
     [
-        (kernel._KERNELS, "add", False),
+        (operators._KERNELS, "add", False),
         (groups, "in_order", False),  # within a cached property, with the collector paused
         (interpreter, "_typed_argument", False),
         (triton, "compile", True),
