@@ -1,9 +1,12 @@
 """`tw.export` changes nothing of the user's, in any thread, and its module can be copied."""
 
+import argparse
+import collections
 import copy
 import functools
 import pickle
 import random
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -68,6 +71,37 @@ def test_a_closure_and_what_a_hook_stores_are_put_back():
 
     tw.export(function, x)
     assert (last, seen, x.grad, x._backward_hooks) == (None, [], None, None)
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [collections.UserDict, collections.ChainMap, weakref.WeakKeyDictionary, weakref.WeakValueDictionary],
+)
+def test_a_cache_of_a_librarys_type_is_put_back(kind):
+    cache, options, kept = kind(), argparse.Namespace(), Caching()
+
+    def function(x):
+        cache[Caching] = options.last = x * 2
+        weakref_to_kept().history.append(x)
+        return cache[Caching]
+
+    weakref_to_kept = weakref.ref(kept)
+    tw.export(function, torch.ones(3))
+    assert (len(cache), vars(options), kept.history) == (0, {}, [])
+
+
+def test_what_a_distribution_computes_on_demand_is_put_back():
+    prior = torch.distributions.Categorical(logits=torch.zeros(4))
+    tw.export(lambda x: x * prior.probs, torch.ones(4))
+    assert prior.probs.tolist() == [0.25] * 4
+
+
+def test_a_lazy_module_is_refused_until_it_has_run():
+    layer, x = torch.nn.LazyLinear(2), torch.ones(3, 4)
+    with pytest.raises(tw.CompileError, match="uninitialised parameter"):
+        tw.export(layer, x)
+    expected = layer(x)
+    torch.testing.assert_close(tw.compile(tw.export(layer, x))(x), expected)
 
 
 def test_random_states_are_put_back():

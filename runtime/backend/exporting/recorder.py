@@ -12,6 +12,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd.function import BackwardCFunction
 from torch.fx import Graph, Node
 from torch.fx.experimental.proxy_tensor import get_proxy_slot
+from torch.nn.parameter import UninitializedTensorMixin
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
@@ -33,12 +34,15 @@ class Unfollowed(Exception):
 
 
 class DataKept(TorchFunctionMode):
-    """Refuses `tensor.data = other`, which no tracer sees, and which would change a real tensor."""
+    """Refuses `tensor.data = other`, which no tracer sees, and lazy parameters. Real tensors would change."""
 
     def __init__(self, name: str) -> None:
         self.name = name
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if args and isinstance(args[0], UninitializedTensorMixin):
+            help = "call it once first"
+            raise CompileError(f"cannot export {self.name}, which has an uninitialised parameter", help=help)
         if function == _SET_DATA:
             help = "write `tensor.data.copy_(other)`"
             raise CompileError(f"cannot export {self.name}, which assigns to a tensor's .data", help=help)

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import argparse
 import contextlib
 import functools
 import operator
 import sys
 import threading
 import types
+import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, MutableSequence, MutableSet
 from functools import partial
 from typing import Any
 
@@ -18,7 +20,12 @@ import torch
 from tilewright.compiler.collector import collector_paused
 
 _LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "sympy", "triton", "tilewright"}
-_PLAIN_HOLDERS = (torch.nn.Module, torch.Tensor, types.SimpleNamespace, threading.local)
+# A library's objects that keep the user's data in their attributes. Others, such as a queue, are left alone.
+_PLAIN_HOLDERS = (
+    *(torch.nn.Module, torch.Tensor, torch.distributions.Distribution, torch.distributions.Transform),
+    *(types.SimpleNamespace, argparse.Namespace, threading.local),
+    *(MutableMapping, MutableSequence, MutableSet),
+)
 _ATOMS = frozenset((int, float, bool, str, bytes, type(None)))
 _SEEDERS = (torch.manual_seed, torch.seed, torch.set_rng_state)
 _WRAPPED = ("__self__", "__func__", "func", "args", "keywords", "fget", "fset")
@@ -67,12 +74,14 @@ class _Snapshot:
         kind = type(holder)
         if issubclass(kind, dict):
             self.restorers.append(partial(_restore_dict, holder, before := dict(dict.items(holder))))
-            yield from before.values()
+            yield from (*before, *before.values())
         elif issubclass(kind, list | set | deque):
             self.restorers.append(partial(_restore_collection, holder, members := list(holder)))
             yield from members
         elif issubclass(kind, tuple | frozenset):
             yield from holder
+        elif issubclass(kind, weakref.ref):  # what it names then lives until its entry is put back
+            yield weakref.ref.__call__(holder)
         elif kind is types.FunctionType:
             yield from self._function(holder)
         elif kind is types.CellType:
