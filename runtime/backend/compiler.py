@@ -17,6 +17,7 @@ from tilewright.runtime.backend import decompositions, graphs
 from tilewright.runtime.backend.accuracy import pin_exact
 from tilewright.runtime.backend.assembly import assemble
 from tilewright.runtime.backend.attention import draw_masks_apart
+from tilewright.runtime.backend.fidelity import tracing_forward
 from tilewright.runtime.backend.in_place import scatter_into_fresh_results, update_inputs_in_place
 from tilewright.runtime.backend.input_views import take_views_apart
 from tilewright.runtime.backend.interpolation import take_over_interpolation
@@ -69,15 +70,16 @@ def backend(
         if isinstance(each, GraphModule):
             take_over_interpolation(each)
             respell_writes(each)
-    run = aot_autograd(
+    trace = aot_autograd(
         inference_compiler=partial(compile, "inference"),
         fw_compiler=partial(compile, "forward"),
         bw_compiler=partial(compile, "backward"),
         partition_fn=split_passes,
         decompositions=decompositions.for_compile(),
         keep_inference_input_mutations=True,
-    )(module, inputs)
-    return with_views(run)
+    )
+    with tracing_forward():
+        return with_views(trace(module, inputs))
 
 
 def _recorder() -> Recorder:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
@@ -35,6 +36,7 @@ _INDEX_NAMES = ("index", "indices", "target")
 # A scatter into a view is checked as that view is, which also guards on a computed position.
 _VIEWS = {aten.slice_scatter.default: aten.slice.Tensor, aten.select_scatter.default: aten.select.int}
 _DECOMPOSES = contextvars.ContextVar[bool | None]("decomposes", default=None)  # set while an op is held
+_CALLER = contextvars.ContextVar[Any]("caller", default=None)  # the autograd node that tracing began in
 
 
 def held_to_eager(rules: Mapping[Any, Rule]) -> dict[Any, Rule]:
@@ -42,6 +44,20 @@ def held_to_eager(rules: Mapping[Any, Rule]) -> dict[Any, Rule]:
     others = (op for op in _loaded_ops() if _is_lowered(op) or _must_run(op))
     held = (op for op in (*rules, *others) if _makes_tensors(op))
     return {**rules, **{op: partial(_traced, op, _rule(op, rules)) for op in held}}
+
+
+@contextlib.contextmanager
+def tracing_forward() -> Iterator[None]:
+    """A forward pass may be traced inside a real backward pass, as when a checkpoint runs it again."""
+    outside = _CALLER.set(torch._C._current_autograd_node())
+    try:
+        yield
+    finally:
+        _CALLER.reset(outside)
+
+
+def _is_in_backward() -> bool:
+    return torch._C._current_autograd_node() not in (None, _CALLER.get())
 
 
 def _rule(op: Any, rules: Mapping[Any, Rule]) -> Rule | None:
@@ -95,7 +111,7 @@ def _must_run(op: Any) -> bool:
 
 
 def _traced(op: Any, rule: Rule | None, /, *args: Any, **options: Any) -> Any:
-    if _DECOMPOSES.get() is not None or torch._C._current_autograd_node():
+    if _DECOMPOSES.get() is not None or _is_in_backward():
         return rule(*args, **options) if rule and _DECOMPOSES.get() is not False else NotImplemented
     answer = probes.ask(op, args, options) if _needs_probe(op, rule, args) else probes.Answer()
     outside = _DECOMPOSES.set(not answer.raises)
@@ -140,10 +156,13 @@ def _with_checks(op: Any, args: Sequence[Any], options: Mapping[str, Any]) -> Se
 
 def _guard_on_fitting(args: Sequence[Any], dtype: torch.dtype) -> None:
     """Eager mode refuses a number that overflows the type. With a guard, it is asked about such a number."""
-    if dtype.itemsize <= 2 and dtype not in (torch.bool, torch.bfloat16):
-        limits = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
+    if dtype is torch.bool:
+        return
+    limits = torch.finfo(dtype) if dtype.is_floating_point or dtype.is_complex else torch.iinfo(dtype)
+    if limits.max < torch.iinfo(torch.int64).max:
         for number in (arg for arg in args if isinstance(arg, torch.SymInt)):
-            guard_or_false((number >= int(limits.min)) & (number <= int(limits.max)))
+            if not guard_or_false((number >= int(limits.min)) & (number <= int(limits.max))):
+                guard_or_false(number == hint(number))  # some pass, such as -1 for a byte
 
 
 def _divides_integers(op: Any, args: Sequence[Any], options: Mapping[str, Any]) -> bool:

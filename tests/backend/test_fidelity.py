@@ -136,6 +136,16 @@ def test_random_numbers_are_drawn_once_under_any_memory_budget(randn, device, na
         assert not difference(outcome(function, args, device), outcome(compiled(function), args, device))
 
 
+def test_a_function_that_is_compiled_in_a_backward_pass_draws_the_same_numbers(device):
+    def gradient(function):
+        x = torch.linspace(0, 1, 12, device=device).requires_grad_()
+        torch.manual_seed(0)
+        checkpoint(function, x, use_reentrant=True).sum().backward()
+        return x.grad
+
+    torch.testing.assert_close(gradient(compiled(DRAWS["dead"])), gradient(DRAWS["dead"]))
+
+
 def assert_agrees_on_each_call(function, calls, dynamic=True):
     ours = compiled(function, dynamic=dynamic)
     with tw.record_graphs() as graphs:
@@ -159,8 +169,13 @@ def test_a_number_may_change_its_sign(randn, name):
     assert_agrees_on_each_call(NUMBERS[name], [(randn(9) * 3, k) for k in (2, -2, 3, -12)])
 
 
-def test_a_number_may_outgrow_a_type(randn):
-    assert_agrees_on_each_call(lambda x, k: x.char().fill_(k) + 1, [(randn(3), k) for k in (2, 300)])
+@pytest.mark.parametrize(
+    ("dtype", "numbers"),
+    [(torch.int8, (2, 300)), (torch.uint8, (2, -5, 300)), (torch.int32, (2, 2**33))],
+    ids=str,
+)
+def test_a_number_may_outgrow_a_type(randn, dtype, numbers):
+    assert_agrees_on_each_call(lambda x, k: x.to(dtype).fill_(k) + 1, [(randn(3), k) for k in numbers])
 
 
 @pytest.mark.parametrize("part", [lambda x: x[1], lambda x: x[0].t(), lambda x: x[:, ::2, 1]])
