@@ -4,7 +4,7 @@
 |---|---|
 | `tilewright.by = [1]` | Which arguments get the result's gradient. It marks the function as an annotation |
 | `tilewright.backward = @f` | How: `@f` takes that gradient and then the arguments. By default, unchanged |
-| `tilewright.no_gradient = "why"` | That a gradient which arrives is an error |
+| `tilewright.no_gradient = "why"` | That a gradient which arrives is an error. Any function may say so |
 | `tilewright.reverse_only = "why"` | That forward mode is an error |
 
 A call's `tilewright.of` is a digest of the arithmetic that the gradient was written for.
@@ -32,14 +32,13 @@ from tilewright.compiler.ir.builder import Builder
 from tilewright.compiler.ir.core import Op, Value
 from tilewright.compiler.ir.ops import CUSTOM_GRADIENT, Function, constant_of
 from tilewright.compiler.ir.scalar_ops import SCALAR_OPS
-from tilewright.compiler.passes.inlining import inline_calls
+from tilewright.compiler.passes.inlining import BY, NO_GRADIENT, inline_calls
 from tilewright.compiler.passes.normalize import normalize
 from tilewright.compiler.syntax.attributes import SymbolRef
 from tilewright.compiler.syntax.module import Module, callees_of, calls_in, lookup
 from tilewright.compiler.syntax.writer import quoted
 
-BY, BACKWARD, OF = "tilewright.by", "tilewright.backward", "tilewright.of"
-NO_GRADIENT, REVERSE_ONLY = "tilewright.no_gradient", "tilewright.reverse_only"
+BACKWARD, OF, REVERSE_ONLY = "tilewright.backward", "tilewright.of", "tilewright.reverse_only"
 _RESHAPES = ("tensor.collapse_shape", "tensor.expand_shape", "tensor.cast")
 _DIGESTED = ("predicate", "indexing_maps", "iterator_types")
 _TRIAL = "tilewright.trial"
@@ -88,6 +87,8 @@ def prepare_to_differentiate(function: Function, key: str = "") -> None:
         if isinstance(each, Function) and each.regions:
             _read_annotations(each, key)
     inline_calls(function)
+    if NO_GRADIENT in function.tags:
+        _refuse_gradients(function)
     _erase_idle_customs(function)
     for op in customs_in(function):
         move_into_generic(op)
@@ -111,6 +112,14 @@ def _read_annotations(function: Function, key: str) -> None:
             floats = tuple(i for i, operand in enumerate(call.operands) if operand.element.is_float)
             custom = replace(custom, text=quoted(f"{name}, edited"), by=floats, refusal=refusal)
         call.replace([with_gradient(Builder.before(call), custom, call.operands)])
+
+
+def _refuse_gradients(function: Function) -> None:
+    reason, end = str(function.tags[NO_GRADIENT]), function.body.terminator
+    refusal = Custom(quoted(reason), (0,), refusal=reason)
+    for position, result in enumerate(function.returned):
+        if result.element.is_float:
+            end.set_operand(position, with_gradient(Builder.before(end), refusal, [result]))
 
 
 def _verify(function: Function) -> None:

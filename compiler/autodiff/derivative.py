@@ -9,7 +9,7 @@ from tilewright.compiler.analysis.accuracy import accuracies, is_approximate, pi
 from tilewright.compiler.analysis.sizes import Sizes
 from tilewright.compiler.autodiff import foralls, loops, regions, scatters, tensors
 from tilewright.compiler.autodiff.activity import active_values
-from tilewright.compiler.autodiff.annotations import BY, prepare_to_differentiate, serves_annotations
+from tilewright.compiler.autodiff.annotations import prepare_to_differentiate, serves_annotations
 from tilewright.compiler.autodiff.custom import custom_of, customs_in, without_customs
 from tilewright.compiler.autodiff.formulas import NoDerivative
 from tilewright.compiler.autodiff.generics import reverse_generic
@@ -23,6 +23,7 @@ from tilewright.compiler.ir.builder import Builder
 from tilewright.compiler.ir.core import Op, Value
 from tilewright.compiler.ir.ops import Function
 from tilewright.compiler.passes.canonicalize import canonicalize
+from tilewright.compiler.passes.inlining import BY
 from tilewright.compiler.schedule.rounding import round_before_steps
 from tilewright.compiler.syntax.module import callees_of
 

@@ -11,7 +11,7 @@ from tilewright.compiler.passes.cleanup import cse, remove_dead_ops
 from tilewright.compiler.passes.collapsing import fold_reshapes_by_collapsing
 from tilewright.compiler.passes.expansion import fold_reshapes_by_expansion
 from tilewright.compiler.passes.fusion import fuse_elementwise_ops
-from tilewright.compiler.passes.inlining import inline_calls
+from tilewright.compiler.passes.inlining import inline
 from tilewright.compiler.passes.lower import convert_elementwise_to_linalg, generalize_named_ops, lower
 from tilewright.compiler.passes.normalize import Pass, normalize
 from tilewright.compiler.passes.size_checks import insert_size_checks
@@ -25,7 +25,7 @@ PASSES: dict[str, Pass] = {
     "differentiate": differentiate,
     "fold-reshapes-by-collapsing": fold_reshapes_by_collapsing,
     "fold-reshapes-by-expansion": fold_reshapes_by_expansion,
-    "inline": inline_calls,
+    "inline": inline,
     "insert-size-checks": insert_size_checks,
     "linalg-fold-unit-extent-dims": fold_unit_extent_dims,
     "linalg-fuse-elementwise-ops": fuse_elementwise_ops,

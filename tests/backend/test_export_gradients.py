@@ -15,6 +15,9 @@ from tests.backend.test_export import TILE_THE_ROWS
 from tests.support.kernels import meta
 from tests.support.mlir_opt import mlir_opt, needs_mlir_opt
 from tilewright.compiler.autodiff.derivative import differentiate
+from tilewright.compiler.diagnostics import Source
+from tilewright.compiler.schedule.target import target_named
+from tilewright.opt import optimize
 
 
 def hostile(device):
@@ -188,12 +191,21 @@ def gated(x):
     return F.softplus(x, beta=3) * x.detach().tanh() + F.relu(x)
 
 
+def after_pass(name, module):
+    return tw.compile(str(optimize(Source("", str(module)), [name], target_named("tiny"))))
+
+
 ROUTES = {
     "text": lambda module: tw.compile(str(module)),
     "pickle": lambda module: tw.compile(pickle.loads(pickle.dumps(module))),
     "copy": lambda module: tw.compile(copy.deepcopy(module)),
     "script": lambda module: tw.compile(module, transform=TILE_THE_ROWS.replace("[4]", "[2]")),
     "mlir-opt": pytest.param(lambda module: tw.compile(mlir_opt(str(module))), marks=needs_mlir_opt),
+    "their inliner": pytest.param(
+        lambda module: tw.compile(mlir_opt(str(module), "--inline", "--mlir-print-op-generic")),
+        marks=needs_mlir_opt,
+    ),
+    "our inliner": lambda module: after_pass("inline", module),
 }
 
 
@@ -201,6 +213,14 @@ ROUTES = {
 def test_the_gradient_travels_with_the_module(route, device):
     x = hostile(device)
     assert_same_gradients(route(tw.export(gated, x)), [x], gated)
+
+
+@pytest.mark.parametrize("name", ["normalize", "form-dispatches"])
+def test_a_function_that_was_lowered_without_its_gradients_has_none(name):
+    x, kernel = hostile("cpu"), after_pass(name, tw.export(gated, hostile("meta")))
+    torch.testing.assert_close(kernel(x), gated(x))
+    with pytest.raises(tw.CompileError, match="were inlined"):
+        gradients(kernel, [x])
 
 
 def test_the_differentiate_pass_follows_the_annotations():

@@ -15,18 +15,17 @@ from torch.fx import GraphModule, Node
 
 from tilewright.compiler.autodiff.annotations import (
     BACKWARD,
-    BY,
-    NO_GRADIENT,
     OF,
     REVERSE_ONLY,
     arithmetic_digest,
 )
 from tilewright.compiler.diagnostics import CompileError, Error
-from tilewright.compiler.ir.attributes import Dense
+from tilewright.compiler.ir.attributes import UNIT, Dense
 from tilewright.compiler.ir.builder import Builder
 from tilewright.compiler.ir.core import Block, Op, Value
 from tilewright.compiler.ir.ops import Function
 from tilewright.compiler.ir.types import F64, I1
+from tilewright.compiler.passes.inlining import BY, NO_GRADIENT, NO_INLINE
 from tilewright.compiler.syntax.attributes import SymbolRef
 from tilewright.compiler.syntax.module import Module, calls_in
 from tilewright.runtime.backend.dynamic_sizes import computed
@@ -155,7 +154,7 @@ class Annotations:
         }
         function: Op = Builder(self._functions).create("func.func", attrs=attrs, regions=[body])
         assert isinstance(function, Function)
-        function.tags = dict(tags)
+        function.tags = {NO_INLINE: UNIT} | tags
         return function
 
     def _symbol(self, name: str) -> str:
