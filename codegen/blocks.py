@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from tilewright.codegen import scalars
+from tilewright.codegen import hazards, scalars
 from tilewright.codegen.code import CodeBuilder
 from tilewright.codegen.facts import scalar_operations
 from tilewright.codegen.scalars import dtype_of
@@ -170,7 +170,8 @@ class Blocks:
     def update(self, variables: Sequence[BlockValue], values: Sequence[BlockValue]) -> None:
         pairs = zip(variables, values, strict=True)
         conformed = [self.broadcast(self.cast(value, old.type), old.axes) for old, value in pairs]
-        self.code.assign([variable.text for variable in variables], [value.text for value in conformed])
+        texts = [hazards.as_carried(self.code, v.text) if v.type.is_float else v.text for v in conformed]
+        self.code.assign([variable.text for variable in variables], texts)
 
 
 def _plain(left: BlockValue, right: BlockValue) -> tuple[BlockValue, BlockValue]:

@@ -55,6 +55,7 @@ class CodeBuilder:
         self._scopes = [_Scope()]
         self._depths: dict[str, int] = {}
         self._hints: dict[str, str] = {}
+        self._definitions: dict[str, str] = {}
         self._named: set[str] = set()
         self._facts: dict[str, Fact] = {}
 
@@ -73,7 +74,15 @@ class CodeBuilder:
         if pinned or text not in scope.known:
             token = scope.known[text] = self.variable(hint, None if pinned else depth)
             scope.statements.append(_Statement(text, token, kind=kind))
+            self._definitions[token] = text
         return str(scope.known[text])
+
+    def definition_of(self, token: str) -> str:
+        """The text that defines a variable. It is empty for one that is assigned."""
+        return self._definitions.get(token, "")
+
+    def operands_of(self, token: str) -> list[str]:
+        return list(dict.fromkeys(_TOKEN.findall(self.definition_of(token))))
 
     def is_in_scope(self, text: str) -> bool:
         """Whether `text` reads no variable of a scope that has just been left."""

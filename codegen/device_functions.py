@@ -25,6 +25,11 @@ def signed_dividend(a):
     return tl.where(a < 0, a, tl.abs(a))
 
 
+def opaque(x):
+    """`x` itself. Triton's rewrites do not see through this, and LLVM then removes it."""
+    return tl.fma(x, 1.0, tl.zeros_like(x) * -1.0)
+
+
 def divide_down(a, b):
     quotient = signed_dividend(a) // b
     return tl.where((quotient * b != a) & ((a < 0) != (b < 0)), quotient - 1, quotient)

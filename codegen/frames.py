@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from tilewright.codegen import runs, scalars
+from tilewright.codegen import hazards, runs, scalars
 from tilewright.codegen.blocks import BlockValue, Mask, lanes_in, union
 from tilewright.codegen.code import Kind
 from tilewright.codegen.facts import Lookup, scalar_operations
@@ -116,6 +116,8 @@ class KernelFrame:
         if op.name == "arith.extf" and op.result.type is F32:
             return operands  # widened where it is used, so that a dot can take it as it is
         operands = [self.blocks.widen(operand) for operand in operands]
+        if op.name == "arith.addf" and not self.environment.precision.is_free(op):
+            operands = [replace(x, text=hazards.as_addend(self.blocks.code, x.text)) for x in operands]
         if cheaper := shortcut(self.blocks, op, operands, self.environment.precision):
             return [cheaper]
         return self._spelled(op, operands)
