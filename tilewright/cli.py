@@ -250,7 +250,7 @@ def bench(
     plans: Plans = None,
     as_table: AsTable = False,
     as_json: Json = False,
-    peer: Annotated[bool, typer.Option(help="Time torch.compile of the reference too.")] = True,
+    peer: Annotated[bool, typer.Option(help="Time torch.compile of the same program too.")] = True,
     plot: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Draw the times, as .svg or .png.")
     ] = None,

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import tilewright
 from tilewright.compiler.diagnostics import ExecutionError, Source
-from tilewright.survey import Columns, Row
+from tilewright.survey import Columns, Row, one_line
 
 if TYPE_CHECKING:
     import torch
@@ -123,7 +123,7 @@ class Job:
     def bench_row(self, source: Source, entry: str | None, has_peer: bool) -> Row:
         kernel = self._compile(source, entry)
 
-        from tilewright.peer import compiled_reference
+        from tilewright.peer import compiled_peer
         from tilewright.runtime import timing
 
         timing.require_gpu()
@@ -136,10 +136,9 @@ class Job:
         row["tilewright"] = vars(timing.measure(lambda: kernel(*args)))
         try:
             if has_peer:
-                row["torch.compile"] = vars(timing.measure(compiled_reference(kernel, args)))
+                row["torch.compile"] = vars(timing.measure(compiled_peer(kernel, args)))
         except Exception as error:  # torch.compile has no one error for what it cannot take
-            reason = str(error).partition("\n")[0]
-            warnings.warn(f"torch.compile was not timed: {type(error).__name__}: {reason}", stacklevel=1)
+            warnings.warn(f"torch.compile was not timed: {one_line(error)}", stacklevel=1)
         row["torch reference"] = vars(timing.measure(lambda: kernel.reference(*args)))
         return row
 

@@ -56,7 +56,7 @@ def survey(paths: Sequence[str], entry: str | None, examine: Examine) -> list[Ro
             source = read(file)
             symbols = [entry] if entry else read_module(source, lenient=True).entry_symbols()
         except Error as error:
-            rows.append({"file": file, "function": None, "notes": [], "error": _one_line(error)})
+            rows.append({"file": file, "function": None, "notes": [], "error": one_line(error)})
         else:
             rows += [{"file": file, "function": name, **_attempt(examine, source, name)} for name in symbols]
     return rows
@@ -68,12 +68,12 @@ def _attempt(examine: Examine, source: Source, symbol: str) -> Row:
         try:
             found = examine(source, symbol)
         except Exception as error:  # even a fault of ours, or a lack of memory, ends only this row
-            found = {"error": _one_line(error)}
+            found = {"error": one_line(error)}
     notes = (str(warning.message) for warning in caught if warning.category is UserWarning)
     return {"notes": list(dict.fromkeys(notes)), **found}
 
 
-def _one_line(error: Exception) -> str:
+def one_line(error: Exception) -> str:
     if not isinstance(error, Error):
         return f"{type(error).__name__}: {error}".partition("\n")[0]
     place = f"{error.at}: " if error.at else ""

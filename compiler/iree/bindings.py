@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tilewright.compiler.diagnostics import CompileError
 from tilewright.compiler.ir.attributes import Scalar
-from tilewright.compiler.ir.builder import Builder
+from tilewright.compiler.ir.builder import Builder, static
 from tilewright.compiler.ir.core import Block, Index, Op, Value
 from tilewright.compiler.ir.literals import from_bytes, to_bytes
 from tilewright.compiler.ir.ops import Function, Slice, constant_of, has_effects
@@ -20,7 +20,7 @@ BINDING = "iree.binding"  # [sizes] {number, offset, access}
 PUSH_CONSTANT = "iree.push_constant"  # {ordinal}
 
 # Push constants have 32 bits, and a dispatch begins by putting other types together from them.
-_ASSEMBLING = ("arith.constant", "arith.extui", "arith.trunci", "arith.shli", "arith.ori")
+_ASSEMBLING = ("arith.extui", "arith.trunci", "arith.shli", "arith.ori")
 _ASSEMBLED = ("arith.index_cast", "arith.index_castui", "arith.bitcast")
 
 
@@ -94,30 +94,33 @@ def _is_input(binding: Op) -> bool:
     return access in ("readonly", "readwrite") or (not access and bool(binding.result.uses))
 
 
-def _is_pushed(value: Value) -> bool:
-    """Whether `value` is put together from push constants alone."""
-    if value.defined_by(PUSH_CONSTANT):
-        return True
-    op = value.defined_by(*_ASSEMBLING)
-    parts = [operand for operand in op.operands if constant_of(operand) is None] if op else []
-    return bool(parts) and all(map(_is_pushed, parts))
+def _is_pushed(values: Sequence[Value]) -> bool:
+    """Whether those of `values` that are not constants, at least one, come from push constants alone."""
+    parts = [value.op for value in values if constant_of(value) is None]
+    return bool(parts) and all(
+        op and (op.name == PUSH_CONSTANT or (op.name in _ASSEMBLING and _is_pushed(op.operands)))
+        for op in parts
+    )
 
 
 def _scalar_parameters(function: Function) -> list[Value]:
-    loads: dict[int, Value] = {}
-    for op in [op for op in function.walk() if op.name == PUSH_CONSTANT]:
-        if op.block is not function.body:
-            raise CompileError("a push constant must be loaded outside all loops and branches", op.span)
-        if (first := loads.setdefault(op.attrs["ordinal"], op.result)) is not op.result:
-            op.replace([first])
+    if nested := [op for op in function.walk() if op.name == PUSH_CONSTANT and op.block is not function.body]:
+        raise CompileError("a push constant must be loaded outside all loops and branches", nested[0].span)
+    distinct: dict[object, Value] = {}
+    for op in function.body:  # tiling may repeat the ops that put a constant together
+        if op.name == PUSH_CONSTANT or (op.name in (*_ASSEMBLING, *_ASSEMBLED) and _is_pushed(op.operands)):
+            key = op.name, op.result.type, op.attrs.get("ordinal"), *map(static, op.operands)
+            if (first := distinct.setdefault(key, op.result)) is not op.result:
+                op.replace([first])
+    loads = [value for value in distinct.values() if value.defined_by(PUSH_CONSTANT)]
     # A constant that is also used as it is stays one argument, so that its uses cannot disagree.
     assembled = [op for op in function.body if op.name in _ASSEMBLED and _is_sole_use(op.operands[0])]
-    return [*(op.result for op in assembled), *loads.values()]
+    return [*(op.result for op in assembled), *loads]
 
 
 def _is_sole_use(value: Value) -> bool:
     parts = [operand for operand in value.op.operands if constant_of(operand) is None] if value.op else []
-    return _is_pushed(value) and len(value.uses) == 1 and all(map(_is_sole_use, parts))
+    return _is_pushed([value]) and len(value.uses) == 1 and all(map(_is_sole_use, parts))
 
 
 def _examples(
@@ -195,7 +198,11 @@ def _evaluate(values: Sequence[Index], known: Mapping[Value, Scalar]) -> list[Sc
     end = builder.create(
         "func.return", [copy(v) if isinstance(v, Value) else builder.value(v) for v in values]
     )
-    attrs = {"sym_name": "sizes", "result_types": tuple(v.type for v in end.operands), "arg_attrs": ()}
+    attrs: dict[str, object] = {
+        "sym_name": "sizes",
+        "result_types": tuple(v.type for v in end.operands),
+        "arg_attrs": tuple({} for _ in builder.block.args),
+    }
     canonicalize(function := Function("func.func", attrs=attrs, regions=[builder.block]))
     return list(map(constant_of, function.returned))
 

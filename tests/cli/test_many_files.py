@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import tilewright as tw
-from tilewright.peer import traced_reference
+from tilewright.peer import traced_peer
 from tilewright.runtime import timing
 
 ADD = """func.func @add(%x: tensor<2x2xf32>, %y: tensor<2x2xf32>) -> tensor<2x2xf32> {
@@ -52,9 +52,15 @@ def test_bench_gives_a_row_and_a_mark_for_each_function(cli, folder, monkeypatch
     assert "torch.compile" in (tmp_path / "times.svg").read_text()
 
 
-def test_the_peers_graph_computes_the_function():
-    args = torch.randn(2, 2, 2).unbind()
-    assert torch.equal(traced_reference(tw.compile(ADD), args)(args[1], args[1]), 2 * args[1])
+def test_the_peer_is_the_program_as_a_user_of_torch_writes_it():
+    def layer(x, w):
+        return (x[:, 1::2] @ w.T).softmax(-1)
+
+    args = torch.randn(3, 8), torch.randn(5, 4)
+    graph = traced_peer(tw.compile(tw.export(layer, *args)), args)
+    others = [torch.randn_like(arg) for arg in args]
+    torch.testing.assert_close(graph(*others), [layer(*others)])
+    assert "mm" in graph.code and "float64" not in graph.code
 
 
 @pytest.mark.parametrize("spelled", ["2x2xf32=1 2 3 4", "2x2xf32=[1,2][3,4]", "@x.npy", "2x2xf32=@x.bin"])

@@ -77,7 +77,7 @@ def test_a_size_that_a_dispatch_computes_is_checked():
       %io = hal.interface.binding.subspan set(0) binding(0) type(storage_buffer) : memref<?xf32>{%m}
       %low = memref.subview %io[0] [%n] [1] : memref<?xf32> to memref<?xf32>
       %high = memref.subview %io[%n] [%n] [1] : memref<?xf32> to memref<?xf32, strided<[1], offset: ?>>
-      linalg.copy ins(%low : memref<?xf32>) outs(%high : memref<?xf32>)
+      scf.forall (%once) in (1) { linalg.copy ins(%low : memref<?xf32>) outs(%high : memref<?xf32>) }
       return
     }""")
     assert kernel(torch.arange(4.0), 2).tolist() == [0, 1, 0, 1]
@@ -136,8 +136,24 @@ def test_stores_in_loops(opening, closing, is_parallel, columns):
 
 
 def test_one_workgroups_share_is_not_taken_for_the_whole():
-    with pytest.raises(tw.CompileError, match="a workgroup's id may only start a loop"):
+    with pytest.raises(tw.CompileError, match="cannot tell how many workgroups run"):
         tw.compile(tiled("%i = arith.muli %y, %c2 : index %j = arith.muli %x, %c2 : index", ""))
+
+
+def test_workgroups_with_no_loops_cover_a_write_only_binding():
+    kernel = tw.compile("""!in = !flow.dispatch.tensor<readonly:tensor<6xf32>>
+    !out = !flow.dispatch.tensor<writeonly:tensor<6xf32>>
+    func.func @f() {
+      %in = hal.interface.binding.subspan layout(#layout) binding(0) : !in
+      %out = hal.interface.binding.subspan layout(#layout) binding(1) : !out
+      %id = hal.interface.workgroup.id[0] : index
+      %i = affine.apply affine_map<()[s] -> (s * 2)>()[%id]
+      %x = flow.dispatch.tensor.load %in, offsets = [%i], sizes = [2], strides = [1] : !in -> tensor<2xf32>
+      %y = arith.negf %x : tensor<2xf32>
+      flow.dispatch.tensor.store %y, %out, offsets = [%i], sizes = [2], strides = [1] : tensor<2xf32> -> !out
+      return
+    }""")
+    assert torch.equal(kernel(x := torch.randn(6)), -x)
 
 
 def test_a_written_binding_may_not_be_seen_twice():
