@@ -13,7 +13,9 @@ from dataclasses import dataclass, replace
 from tilewright.codegen import hazards, scalars
 from tilewright.codegen.code import CodeBuilder
 from tilewright.codegen.facts import scalar_operations
+from tilewright.codegen.roles import combined_name
 from tilewright.codegen.scalars import dtype_of
+from tilewright.codegen.statements import Kind
 from tilewright.compiler.ir.affine import Expr, Var
 from tilewright.compiler.ir.attributes import Scalar
 from tilewright.compiler.ir.scalar_ops import SCALAR_OPS
@@ -42,6 +44,7 @@ class BlockValue:
     zero_outside: Mask = frozenset()
     unrounded: BlockValue | None = None  # the f32 that it is the nearest to
     factors: tuple[BlockValue, ...] = ()  # the two floats that it is the product of
+    negation: BlockValue | None = None  # the float that it is the negation of
 
     def along(self, axes: Axes) -> str:
         """The text of this block where it meets others, which together have `axes`."""
@@ -64,10 +67,14 @@ class Blocks:
     def __init__(self, code: CodeBuilder) -> None:
         self.code = code
 
-    def define(self, text: str, axes: Axes, type: ScalarType, hint: str = "t") -> BlockValue:
-        return BlockValue(self.code.define(text, hint), axes, type)
+    def define(
+        self, text: str, axes: Axes, type: ScalarType, hint: str = "value", kind: Kind = Kind.PLAIN
+    ) -> BlockValue:
+        return BlockValue(self.code.define(text, hint, kind=kind), axes, type)
 
-    def apply(self, template: str, type: ScalarType, *operands: BlockValue, hint: str = "t") -> BlockValue:
+    def apply(
+        self, template: str, type: ScalarType, *operands: BlockValue, hint: str = "value"
+    ) -> BlockValue:
         """An elementwise operation, with `{0}`, `{1}`, ... for its operands."""
         axes = union(*(operand.axes for operand in operands))
         return self.define(template.format(*(operand.along(axes) for operand in operands)), axes, type, hint)
@@ -83,17 +90,22 @@ class Blocks:
         else:  # a loop counter is a plain int in the interpreter, and has no methods
             template = ("{0}.to(%s)" if block.axes else "tl.cast({0}, %s)") % dtype_of(type)
         converted = self.apply(template, type, block, hint=self.code.hint_of(block.text))
+        self.code.fall_back(converted.text, f"{self.code.hint_of(block.text)}_{type}")
         return replace(converted, zero_outside=block.zero_outside)
 
     def widen(self, block: BlockValue) -> BlockValue:
         if block.unrounded and block.type is BF16:
-            return self.apply("round_to_bfloat16({0})", F32, block.unrounded, hint="rounded")
+            hint = self.code.hint_of(block.text)
+            rounded = self.apply("round_to_bfloat16({0})", F32, block.unrounded, hint=hint)
+            self.code.fall_back(rounded.text, f"rounded_{hint}")
+            return rounded
         return self.cast(block, block.type.widened)
 
     def narrow(self, block: BlockValue, type: ScalarType) -> BlockValue:
         """An f32, rounded to a 16-bit type."""
         return replace(
-            self.apply(f"{{0}}.to({dtype_of(type)})", type, block, hint="rounded"), unrounded=block
+            self.apply(f"{{0}}.to({dtype_of(type)})", type, block, hint=self.code.hint_of(block.text)),
+            unrounded=block,
         )
 
     def broadcast(self, block: BlockValue, axes: Axes) -> BlockValue:
@@ -101,8 +113,14 @@ class Blocks:
             return block
         if block.constant is not None:
             filled = scalars.literal(block.constant, block.type).replace("[]", shape_of(axes), 1)
-            return self.define(filled, axes, block.type)
-        return self.define(f"tl.broadcast_to({block.along(axes)}, {shape_of(axes)})", axes, block.type)
+            return self.define(filled, axes, block.type, "filled" if block.constant else "zeros")
+        return self.define(
+            f"tl.broadcast_to({block.along(axes)}, {shape_of(axes)})",
+            axes,
+            block.type,
+            self.code.hint_of(block.text),
+            Kind.LAYOUT,
+        )
 
     def arrange(self, block: BlockValue, order: Sequence[BlockAxis]) -> str:
         """The text of `block` with its axes in another order."""
@@ -112,7 +130,9 @@ class Blocks:
         if list(permutation) == sorted(permutation):
             return text
         return self.code.define(
-            f"tl.trans({text})" if len(permutation) == 2 else f"tl.permute({text}, {list(permutation)})"
+            f"tl.trans({text})" if len(permutation) == 2 else f"tl.permute({text}, {list(permutation)})",
+            f"{self.code.hint_of(text)}_transposed",
+            kind=Kind.LAYOUT,
         )
 
     def relabel(self, text: str, axes: Sequence[BlockAxis], type: ScalarType) -> BlockValue:
@@ -128,7 +148,13 @@ class Blocks:
             return self.narrow(self.select(condition, chosen.unrounded, other), chosen.type)
         if chosen.type is not other.type:
             chosen, other = self.widen(chosen), self.widen(other)
-        return self.apply("tl.where({0}, {1}, {2})", chosen.type, condition, *_plain(chosen, other))
+        return self.apply(
+            "tl.where({0}, {1}, {2})",
+            chosen.type,
+            condition,
+            *_plain(chosen, other),
+            hint="masked" if other.constant is not None else "selected",
+        )
 
     def both(self, *conditions: BlockValue | None) -> BlockValue | None:
         present = list(dict.fromkeys(condition for condition in conditions if condition is not None))
@@ -147,7 +173,8 @@ class Blocks:
     def combine(self, name: str, left: BlockValue, right: BlockValue) -> BlockValue:
         if name != "arith.addf" or not (combined := self.multiply_add(left, right)):
             operands = _plain(left, right) if SCALAR_OPS[name].literals else (left, right)
-            combined = self.apply(scalars.combine(name, left.type, "{0}", "{1}"), left.type, *operands)
+            template, hint = scalars.combine(name, left.type, "{0}", "{1}"), f"combined_{combined_name(name)}"
+            combined = self.apply(template, left.type, *operands, hint=hint)
         self.code.describe(combined.text, scalar_operations(name, combined.type, lanes_in(combined.axes)))
         return combined
 
@@ -155,7 +182,14 @@ class Blocks:
         block = self.broadcast(block, union(block.axes, reduced := union(reduced)))
         for axis in reversed(reduced):
             text = scalars.reduce(name, block.type, block.text, block.axes.index(axis))
-            block = self.define(text, tuple(a for a in block.axes if a != axis), block.type)
+            kind = Kind.ROW_REDUCTION if block.axes.index(axis) else Kind.PLAIN
+            block = self.define(
+                text,
+                tuple(a for a in block.axes if a != axis),
+                block.type,
+                f"block_{combined_name(name)}",
+                kind,
+            )
             self.code.describe(block.text, scalar_operations(name, block.type, lanes_in((*block.axes, axis))))
         return block
 
@@ -168,10 +202,17 @@ class Blocks:
         ]
 
     def update(self, variables: Sequence[BlockValue], values: Sequence[BlockValue]) -> None:
-        pairs = zip(variables, values, strict=True)
-        conformed = [self.broadcast(self.cast(value, old.type), old.axes) for old, value in pairs]
+        conformed = self.conformed(variables, values)
         texts = [hazards.as_carried(self.code, v.text) if v.type.is_float else v.text for v in conformed]
         self.code.assign([variable.text for variable in variables], texts)
+
+    def conformed(self, variables: Sequence[BlockValue], values: Sequence[BlockValue]) -> list[BlockValue]:
+        """Each of `values` with the type and the axes of its variable, and with nothing else known of it."""
+        pairs = zip(variables, values, strict=True)
+        return [
+            replace(old, text=self.broadcast(self.cast(value, old.type), old.axes).text)
+            for old, value in pairs
+        ]
 
 
 def _plain(left: BlockValue, right: BlockValue) -> tuple[BlockValue, BlockValue]:

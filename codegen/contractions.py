@@ -6,10 +6,10 @@ import itertools
 from collections.abc import Sequence
 
 from tilewright.codegen.blocks import BlockAxis, BlockValue, Mask, lanes_in, shape_of, union
-from tilewright.codegen.code import Kind
 from tilewright.codegen.facts import dot_operations
 from tilewright.codegen.loops import State
 from tilewright.codegen.reductions import At, ReductionEmitter
+from tilewright.codegen.statements import Kind
 from tilewright.codegen.storage import Storage
 from tilewright.compiler.analysis.contractions import Contraction, halves_of
 from tilewright.compiler.ir.affine import Expr
@@ -59,7 +59,8 @@ class DotReduction(ReductionEmitter):
             options = ", out_dtype=tl.int32" if type is I32 else precision
             (total,) = state
             for left, right in list(itertools.product(lefts, rights))[:3]:  # low by low is below the last bit
-                dot = blocks.code.define(f"tl.dot({left}, {right}, {total.text}{options})", kind=Kind.DOT)
+                addend = "" if str(total.constant) in ("0", "0.0") else f", {total.text}"
+                dot = blocks.code.define(f"tl.dot({left}, {right}{addend}{options})", "acc", kind=Kind.DOT)
                 blocks.code.describe(
                     dot, dot_operations(self.type, self.tf32, *map(lanes_in, (rows, columns, depth)))
                 )
@@ -72,7 +73,7 @@ class DotReduction(ReductionEmitter):
             if init.constant is not None
             else self._matrix(init, rows, columns)
         )
-        (product,) = self.over_reduced([BlockValue(start, flat, type)], step)
+        (product,) = self.over_reduced([BlockValue(start, flat, type, init.constant)], step)
         axes = [*rows, *columns]
         return {0: blocks.relabel(self._reshaped(product.text, flat, axes), axes, type)}
 
@@ -89,5 +90,9 @@ class DotReduction(ReductionEmitter):
 
     def _reshaped(self, text: str, old: Sequence[BlockAxis], new: Sequence[BlockAxis]) -> str:
         return (
-            text if len(old) == len(new) else self.blocks.code.define(f"tl.reshape({text}, {shape_of(new)})")
+            text
+            if len(old) == len(new)
+            else self.blocks.code.define(
+                f"tl.reshape({text}, {shape_of(new)})", self.blocks.code.hint_of(text)
+            )
         )

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 
 from tilewright.codegen.arg_reductions import ArgReduction
 from tilewright.codegen.blocks import BlockValue, union
 from tilewright.codegen.contractions import DotReduction
 from tilewright.codegen.loops import Lanes, axes_in
 from tilewright.codegen.memory import Place, Subview
-from tilewright.codegen.names import hint_for
 from tilewright.codegen.reductions import CombiningReduction, ReductionEmitter, Scan, SequentialReduction
 from tilewright.codegen.storage import Storage, Write
 from tilewright.codegen.tensors import slice_parameters
-from tilewright.compiler.analysis.bounds import is_nonnegative
+from tilewright.compiler.analysis.bounds import is_nonnegative, simplify
 from tilewright.compiler.analysis.contractions import contraction_of
 from tilewright.compiler.analysis.coverage import iterations_are_disjoint
 from tilewright.compiler.analysis.reductions import backward_slice, combiners_of, scan_of
@@ -80,13 +79,8 @@ class Statements:
         slots = _Slots(
             self.storage, op, {i for i, chain in enumerate(updates) if self._moves(chain)}, is_read
         )
-        slots.start(op.inits)
-        if isinstance(op, For):
-            self._promise_a_trip(op)
-            header = self._header(op, 0, slots.state)
-        else:
-            header = f"while {slots.state[0].text}:", [variable.text for variable in slots.state]
-        with self.blocks.code.nested(*header):
+        slots.start(op.inits, is_single_step=self._needs_no_loop(op, 0))
+        with self._open(op, 0, slots.state):
             slots.bind(op.carried)
             self.emit(op.body)
             values = slots.values(yielded)
@@ -108,15 +102,14 @@ class Statements:
                 self.storage.write(writes)
                 if reads or not all(c and iterations_are_disjoint(op, c[0], self.sizes) for c in chains):
                     self.memory.barrier()
-            self.blocks.update(slots.state, values)
+            slots.update(values)
         slots.finish()
 
     def _promise_a_trip(self, op: For) -> None:
         """Tells Triton that a loop of dots runs at least once, or ptxas would serialise all the dots."""
         lower, upper, _ = self.sizes.each(op.ranges[0])
-        has_dot = any(isinstance(inner, Structured) and contraction_of(inner) for inner in op.body)
         is_fixed = lower.constant is not None and upper.constant is not None
-        if has_dot and not is_fixed and is_nonnegative(upper - lower - 1):
+        if _has_dot(op) and not is_fixed and is_nonnegative(upper - lower - 1):
             self.blocks.code.do(f"tl.assume({self.tensors.indices.compare(lower, '<', upper).text})")
 
     def _moves(self, chain: Sequence[Slice]) -> bool:
@@ -134,7 +127,7 @@ class Statements:
         slots.start(op.inits)
         with ExitStack() as nest:
             for dim in range(len(op.induction_vars)):
-                nest.enter_context(self.blocks.code.nested(*self._header(op, dim, [])))
+                nest.enter_context(self._open(op, dim, []))
             self.emit(op.body)
             places = {arg: slots.places[i] for i, arg in enumerate(op.carried)}
             self.storage.write(
@@ -142,10 +135,28 @@ class Statements:
             )
         slots.finish()
 
-    def _header(self, op: Loop, dim: int, state: list[BlockValue]) -> tuple[str, list[str]]:
+    def _needs_no_loop(self, op: Loop, dim: int) -> bool:
+        """Whether a loop has one step. One of dots stays, unless Triton would fold it for its fixed bounds.
+
+        Outside a loop, a dot's operands are loaded synchronously, into shared memory of their own.
+        """
+        if not op.ranges or op.attrs.get("unsigned"):
+            return False
+        is_pipelined = _has_dot(op) and self.sizes.of(op.ranges[dim][0]).constant is None
+        return simplify(self.sizes.trip_counts(op)[dim]).constant == 1 and not is_pipelined
+
+    def _open(self, op: Loop, dim: int, state: list[BlockValue]) -> AbstractContextManager[None]:
+        """Starts the loop over one of the dimensions of `op`."""
+        if not op.ranges:
+            return self.blocks.code.loop(f"while {state[0].text}:", [variable.text for variable in state])
         counter = self.sizes.of(op.induction_vars[dim]).atom
         assert isinstance(counter, Var)
         lower, upper, step = self.sizes.each(op.ranges[dim])
+        if self._needs_no_loop(op, dim):
+            self.tensors.indices.fix(counter, lower)
+            return nullcontext()
+        if isinstance(op, For):
+            self._promise_a_trip(op)
         if op.attrs.get("unsigned") and (bits := op.operands[0].element.bits) < I64.bits:
             lower, upper = lower % 2**bits, upper % 2**bits
         schedule = self.loops.schedule
@@ -156,12 +167,16 @@ class Statements:
         slots.start(None)
         condition = self.frame.block(op.operands[0])
         for header, region in zip((f"if {condition.text}:", "else:"), op.regions, strict=True):
-            with self.blocks.code.nested(header, [variable.text for variable in slots.state]):
+            with self.blocks.code.branch(header, [variable.text for variable in slots.state]):
                 self.emit(region)
                 yielded = region.terminator.operands
                 self.storage.write([(place, yielded[i]) for i, place in slots.places.items()])
-                self.blocks.update(slots.state, slots.values(yielded))
+                slots.update(slots.values(yielded))
         slots.finish()
+
+
+def _has_dot(loop: Loop) -> bool:
+    return any(isinstance(inner, Structured) and contraction_of(inner) for inner in loop.body)
 
 
 class _Slots:
@@ -172,6 +187,7 @@ class _Slots:
         self.lanes: dict[int, list[Lanes]] = {}
         self.places: dict[int, Place] = {}
         self.state: list[BlockValue] = []
+        self._is_single_step = False
         for i, result in enumerate(op.results):
             shape = storage.sizes.shape(result) if result.is_tensor else ()
             if i in in_memory or result in storage.in_memory or not storage.loops.fits(shape):
@@ -182,7 +198,9 @@ class _Slots:
             place != storage.final_place(op.results[i]) for i, place in self.places.items()
         )
 
-    def start(self, inits: Sequence[Value] | None) -> None:
+    def start(self, inits: Sequence[Value] | None, is_single_step: bool = False) -> None:
+        """Gives the slots their first values. For a single step, these need not become variables."""
+        self._is_single_step = is_single_step
         if self.is_read_back and self.op.parent is not self.storage.dispatch:
             self.storage.memory.barrier()  # an earlier trip may still be reading
         if inits is None:
@@ -197,9 +215,20 @@ class _Slots:
             ]:
                 self.storage.write(writes)
                 self.storage.memory.barrier()
-        self.state = self.blocks.variables(values)
+        plain = [BlockValue(value.text, value.axes, value.type) for value in values]
+        self.state = plain if is_single_step else self.blocks.variables(values)
         for i, variable in zip(self.lanes, self.state, strict=True):
-            self.blocks.code.name(variable.text, hint_for(self.op.results[i], "acc"))
+            hints = self.storage.roles.state_hints(self.op.results[i])
+            if not is_single_step:
+                self.blocks.code.name(variable.text, *hints)
+            elif hints:
+                self.blocks.code.refine(variable.text, f"initial_{hints[0]}")
+
+    def update(self, values: Sequence[BlockValue]) -> None:
+        if self._is_single_step:
+            self.state = self.blocks.conformed(self.state, values)
+        else:
+            self.blocks.update(self.state, values)
 
     def values(self, sources: Sequence[Value]) -> list[BlockValue]:
         """The blocks that `sources` would give the variables."""

@@ -7,13 +7,14 @@ from dataclasses import dataclass, replace
 
 from tilewright.codegen import hazards, runs, scalars
 from tilewright.codegen.blocks import BlockValue, Mask, lanes_in, union
-from tilewright.codegen.code import Kind
 from tilewright.codegen.facts import Lookup, scalar_operations
 from tilewright.codegen.indices import EVERYWHERE, Indices, fits_32_bits, inside
-from tilewright.codegen.names import hint_for, located
+from tilewright.codegen.names import located
 from tilewright.codegen.precision import Precision
-from tilewright.codegen.shortcuts import shortcut
+from tilewright.codegen.roles import Roles
+from tilewright.codegen.shortcuts import shortcut, without_negation
 from tilewright.codegen.signature import KernelSignature
+from tilewright.codegen.statements import Kind
 from tilewright.compiler.analysis.integers import unwrapped_result
 from tilewright.compiler.analysis.reductions import backward_slice
 from tilewright.compiler.analysis.sizes import Sizes, evaluate_integer
@@ -25,15 +26,6 @@ from tilewright.compiler.ir.ops import For, Forall, Loop, Structured, While, con
 from tilewright.compiler.ir.types import F32, I1, I32, I64, INDEX
 
 _RELATIONS = {"eq": "==", "ne": "!=", "slt": "<", "sle": "<=", "sgt": ">", "sge": ">="}
-_RESULT_NAMES = {
-    "add": "summed",
-    "sub": "difference",
-    "mul": "product",
-    "div": "quotient",
-    "sel": "chosen",
-    "cmp": "holds",
-    "tru": "rounded",
-}
 
 
 @dataclass(frozen=True)
@@ -45,6 +37,7 @@ class Environment:
     indices: Indices
     signature: KernelSignature
     precision: Precision
+    roles: Roles
     spans: dict[str, Span]
     read: Callable[[Value, Sequence[Expr], Mask], BlockValue]
 
@@ -81,9 +74,10 @@ class KernelFrame:
         elif op.name != "arith.constant" and not all(map(self._lift, op.results)):
             for result, block in zip(op.results, self._compute(op), strict=True):
                 self.values[result] = block
+                self.code.hint(block.text, *self.environment.roles.hints(result))
+                if self.environment.roles.is_landmark(result):
+                    self.code.keep(block.text)
                 self.code.describe(block.text, scalar_operations(op.name, block.type, lanes_in(block.axes)))
-                if hint := hint_for(result, ""):
-                    self.code.hint(block.text, hint)
 
     def _lift(self, value: Value) -> bool:
         """Whether `value` is an expression of other values."""
@@ -105,7 +99,7 @@ class KernelFrame:
         relation = _RELATIONS.get(op.attrs.get("predicate", "")) if op.name == "arith.cmpi" else None
         if relation and op.operands[0].element.bits == 64:
             if narrowed := self._in_32_bits(op.operands):
-                return [self.blocks.apply(f"{{0}} {relation} {{1}}", I1, *narrowed, hint="holds")]
+                return [self.blocks.apply(f"{{0}} {relation} {{1}}", I1, *narrowed)]
             if all(map(self._is_expression, op.operands)):
                 left, right = map(self.expr, op.operands)
                 if left.constant is None or right.constant is None:
@@ -123,6 +117,8 @@ class KernelFrame:
         return self._spelled(op, operands)
 
     def _spelled(self, op: Op, operands: Sequence[BlockValue]) -> list[BlockValue]:
+        if op.name == "arith.mulf":
+            operands = without_negation(self.blocks, *operands)
         axes = union(*(operand.axes for operand in operands))
         texts = [operand.along(axes) for operand in operands]
         constants = [(i, block.constant) for i, block in enumerate(operands) if block.constant is not None]
@@ -134,11 +130,13 @@ class KernelFrame:
         if op.name == "arith.subi" and op.result.type is not I1 and runs.follows_position(op.operands[1]):
             rendered = [f"{texts[0]} + {runs.negated(texts[1])}"]
         results = [
-            self.blocks.define(text, axes, r.element if is_stored else r.element.widened, _hint(op))
+            self.blocks.define(text, axes, r.element if is_stored else r.element.widened)
             for r, text in zip(op.results, rendered, strict=True)
         ]
         if op.name == "arith.mulf":
             return [replace(results[0], factors=tuple(operands))]
+        if op.name == "arith.negf":
+            return [replace(results[0], negation=operands[0])]
         return [runs.unaligned(self.blocks, *results)] if runs.op_breaks_a_run(op, operands) else results
 
     def _in_32_bits(self, pair: Sequence[Value]) -> list[BlockValue] | None:
@@ -149,7 +147,12 @@ class KernelFrame:
         (label,) = (self.block(value) for value in pair if value is not positions[0])
         if label.constant is not None or set(self.indices.axes_of([position])) <= set(label.axes):
             return None
-        clamped = self.blocks.apply("tl.minimum(tl.maximum({0}, -(2**30)), 2**30).to(tl.int32)", I32, label)
+        clamped = self.blocks.apply(
+            "tl.minimum(tl.maximum({0}, -(2**30)), 2**30).to(tl.int32)",
+            I32,
+            label,
+            hint=f"{self.code.hint_of(label.text)}_i32",
+        )
         return [self.indices.value(position, I32) if value is positions[0] else clamped for value in pair]
 
     def _extract(self, op: Op) -> BlockValue:
@@ -271,7 +274,7 @@ class BodyFrame(KernelFrame):
         longest = blocks.reduce("arith.maxsi", trips, trips.axes)
         state = self._state_of(op)
         trip = BlockValue(self.code.variable("trip"), (), I64)
-        with self.code.nested(f"for {trip.text} in range({longest.text}):", [v.text for v in (trip, *state)]):
+        with self.code.loop(f"for {trip.text} in range({longest.text}):", [v.text for v in (trip, *state)]):
             counter = blocks.apply("{0} + {1} * {2}", I64, lower, trip, step)
             self.values.update(zip(op.body.args, [blocks.cast(counter, counter_type), *state], strict=True))
             running = blocks.apply("{0} > {1}", I1, trips, trip, hint="running")
@@ -282,7 +285,7 @@ class BodyFrame(KernelFrame):
         """Runs a while loop. Its test is of the step just taken, so the last step changes no lane."""
         blocks, state, live = self.blocks, self._state_of(op), self.live()
         (going,) = blocks.variables([blocks.constant(1, I32)], "going")
-        with self.code.nested(f"while {going.text} > 0:", [v.text for v in (going, *state)]):
+        with self.code.loop(f"while {going.text} > 0:", [v.text for v in (going, *state)]):
             self.values.update(zip(op.body.args, state, strict=True))
             running = blocks.select(live, state[0], blocks.constant(0, I1))
             blocks.update([going], [blocks.reduce("arith.maxsi", blocks.cast(running, I32), running.axes)])
@@ -297,8 +300,3 @@ class BodyFrame(KernelFrame):
     def _step(self, op: Loop, state: Sequence[BlockValue], running: BlockValue) -> None:
         pairs = zip(self._run_region(op, 0, running), state, strict=True)
         self.blocks.update(state, [self.blocks.select(running, *pair) for pair in pairs])
-
-
-def _hint(op: Op) -> str:
-    dialect, _, kind = op.name.partition(".")
-    return kind if dialect == "math" else _RESULT_NAMES.get(kind[:3], "value")

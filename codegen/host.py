@@ -10,6 +10,7 @@ from tilewright.codegen.host_scalars import host_expression
 from tilewright.codegen.kernel import Surroundings, TritonKernel
 from tilewright.codegen.names import Identifiers, hint_for, located
 from tilewright.codegen.signature import Argument, Scratch
+from tilewright.codegen.statements import Kind
 from tilewright.compiler.analysis.bounds import is_nonnegative, is_within
 from tilewright.compiler.analysis.sizes import Shape
 from tilewright.compiler.ir.affine import Atom, Call, Expr, Var, maximum, minimum
@@ -40,11 +41,11 @@ class HostFunction:
         kernel_for: Callable[[Forall], tuple[str, TritonKernel]],
         name_for: Callable[[Value, Dense], str],
     ) -> None:
-        self.function, self.precision = function, surroundings.precision
+        self.function, self.precision, self.roles = function, surroundings.precision, surroundings.roles
         self.sizes, self.spans = surroundings.sizes, surroundings.spans
         self.kernel_for, self.name_for = kernel_for, name_for
         self.code = CodeBuilder()
-        self.values = {arg: self.code.variable(hint_for(arg, f"arg{arg.position}")) for arg in function.args}
+        self.values = {arg: self.code.parameter(hint_for(arg, f"arg{arg.position}")) for arg in function.args}
         self._emit_block(function.body)
         results = [self._result(value) for value in function.returned]
         self.code.do(f"return ({''.join(f'{result}, ' for result in results)})")
@@ -68,7 +69,7 @@ class HostFunction:
             overwritten = op.inits if isinstance(op, Forall) else []
             dead = [self.values[tensor] for tensor in expiring.get(op, []) if tensor not in overwritten]
             if dead and isinstance(op, Forall) and op is not last_launch:
-                self.code.do(f"del {', '.join(dead)}")
+                self.code.do(f"del {', '.join(dead)}", kind=Kind.DELETION)
 
     def _emit(self, op: Op) -> None:
         if isinstance(op, Forall):
@@ -161,7 +162,7 @@ class HostFunction:
 
     def _fail_if(self, op: Op, condition: str, message: str, shown: Sequence[str] = ()) -> None:
         values = f' + f" ({{{shown[0]}}} against {{{shown[1]}}})"' if shown else ""
-        with self.code.nested(f"if {condition}:"):
+        with self.code.branch(f"if {condition}:"):
             self.code.do(f"fail({located(op, self.spans)!a}, {message!a}{values})")
 
     def _assert(self, op: Op) -> None:
@@ -195,7 +196,7 @@ class HostFunction:
         for result, init in zip(loop.results, loop.inits, strict=True):
             if init.defined_by("tensor.empty"):
                 self.values[result] = self._allocate(
-                    hint_for(result, "out"), self.sizes.shape(result), self.precision.stored_as(result)
+                    self.roles.buffer_name(result), self.sizes.shape(result), self.precision.stored_as(result)
                 )
             else:
                 self.values[result] = self._value(init)
@@ -219,7 +220,7 @@ class HostFunction:
             f"for {counters[0]} in {self._range(loop)}:" if isinstance(loop, For) else f"while {state[0]}:"
         )
         self.values.update(zip([*loop.body.args, *loop.results], [*counters, *state, *state], strict=True))
-        with self.code.nested(header, [*counters, *state]):
+        with self.code.loop(header, [*counters, *state]):
             self._run_region(loop.body, state)
 
     def _range(self, loop: For) -> str:
@@ -231,7 +232,7 @@ class HostFunction:
     def _if(self, op: Op) -> None:
         state = [self.code.variable(hint_for(result, "chosen")) for result in op.results]
         for header, region in zip((f"if {self._value(op.operands[0])}:", "else:"), op.regions, strict=True):
-            with self.code.nested(header, state):
+            with self.code.branch(header, state):
                 self._run_region(region, state)
         self.values.update(zip(op.results, state, strict=True))
 

@@ -71,10 +71,16 @@ class Indices:
         self.blocks, self._resolve, self._is_uniform = blocks, resolve, is_uniform
         self._bound: dict[Var, BlockValue] = {}
         self.definitions: dict[Var, Expr | Lookup] = {}  # of bound unknowns, for counting the kernel's work
+        self._fixed: dict[Atom, Expr] = {}
 
     def bind(self, unknown: Var, block: BlockValue) -> Expr:
         self._bound[unknown] = block
         return unknown.expr
+
+    def fix(self, counter: Var, value: Expr) -> None:
+        """Binds the counter of a loop of one step. `value` replaces it wherever that leaves a tensor."""
+        self.definitions[counter] = self._fixed[counter] = value.substitute(self._fixed)
+        self.bind(counter, self.value(value, I32 if fits_32_bits(value) else I64))
 
     def is_in_scope(self, expr: Expr) -> bool:
         bound = (self._bound[leaf] for leaf in expr.leaves() if isinstance(leaf, Var) and leaf in self._bound)
@@ -98,6 +104,8 @@ class Indices:
         """The value as i32 or i64. A constant is a plain literal, so it is only an operand."""
         if expr.constant is not None:
             return BlockValue(f"({expr.constant})", (), I32 if fits_32_bits(expr) else I64, expr.constant)
+        if self._fixed and (plainer := expr.substitute(self._fixed)).constant is None:
+            expr = plainer
         if atom := expr.atom:
             return self._atom(atom)
         terms = [([atom.expr for atom in monomial], scale) for monomial, scale in expr.terms.items()]
@@ -175,7 +183,9 @@ class Indices:
 
     def _atom(self, atom: Atom) -> BlockValue:
         if isinstance(atom, BlockAxis):
-            return self.blocks.define(f"tl.arange(0, {atom.size})", (atom,), I32, "lanes")
+            lanes = self.blocks.define(f"tl.arange(0, {atom.size})", (atom,), I32, "lanes")
+            self.blocks.code.fall_back(lanes.text, f"lanes{atom.size}")
+            return lanes
         if isinstance(atom, Var):
             block = self._bound.get(atom) or self._resolve(atom)
             return self.blocks.cast(block, I32) if block.type.bits < 32 else block

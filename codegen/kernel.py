@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from tilewright.codegen.blocks import Blocks, BlockValue, Mask
-from tilewright.codegen.code import CodeBuilder, Kind
+from tilewright.codegen.code import CodeBuilder
 from tilewright.codegen.control import Statements
 from tilewright.codegen.facts import Header
 from tilewright.codegen.frames import Environment, KernelFrame
@@ -16,8 +16,10 @@ from tilewright.codegen.loops import LoopNests
 from tilewright.codegen.memory import Memory
 from tilewright.codegen.names import Identifiers, hint_for
 from tilewright.codegen.precision import Precision
+from tilewright.codegen.roles import Roles
 from tilewright.codegen.scalars import dtype_of
 from tilewright.codegen.signature import Argument, KernelSignature, Layout, Scratch
+from tilewright.codegen.statements import Kind
 from tilewright.codegen.storage import Storage
 from tilewright.codegen.tensors import NeedsMemory, Tensors
 from tilewright.codegen.work import describe_work, shortfalls_in
@@ -39,6 +41,7 @@ class Surroundings:
     sizes: Sizes
     layouts: Mapping[Value, Layout]
     precision: Precision
+    roles: Roles
     tf32: bool
     is_nvidia: bool
     spans: dict[str, Span]
@@ -55,7 +58,7 @@ class TritonKernel:
     last_count: Expr  # the most that the 32-bit counter of the forall's iterations reaches
     options: dict[str, int | bool]
     fingerprint: str  # equal for kernels that differ only in names and comments
-    dots: list[Op]  # the contractions that became `tl.dot`
+    has_dot: bool
     has_assert: bool
     work: Work
 
@@ -83,13 +86,13 @@ class _Emitter:
         self.sizes, self.in_memory = surroundings.sizes, in_memory
         self.code = CodeBuilder()
         self.blocks = Blocks(self.code)
-        self.signature = KernelSignature(
-            self.blocks, self.sizes, surroundings.layouts, surroundings.precision
-        )
+        precision, roles, spans = surroundings.precision, surroundings.roles, surroundings.spans
+        self.signature = KernelSignature(self.blocks, self.sizes, surroundings.layouts, precision, roles)
         self.indices = Indices(self.blocks, self._resolve, self._is_parameter)
-        precision, spans = surroundings.precision, surroundings.spans
         self.frame = KernelFrame(
-            Environment(self.loop, self.sizes, self.indices, self.signature, precision, spans, self._read)
+            Environment(
+                self.loop, self.sizes, self.indices, self.signature, precision, roles, spans, self._read
+            )
         )
         self.tensors = Tensors(self.frame, Memory(self.indices))
 
@@ -112,11 +115,8 @@ class _Emitter:
         fingerprint = f"{kinds} {options} {self.code.outline(tokens)}"
         arguments = [parameter.argument for parameter in parameters]
         last_count = product(trips) + self.schedule.persistent_programs
-        has_assert = self.code.has(Kind.ASSERT)
-        named, shortfalls = (
-            dict(zip(names, parameters, strict=True)),
-            shortfalls_in(self.loop, dots, self.surroundings.tf32),
-        )
+        named = dict(zip(names, parameters, strict=True))
+        shortfalls = shortfalls_in(self.loop, dots, self.surroundings.tf32)
         work = describe_work(
             self.loop, self.sizes, program, described, named, self.indices.definitions, shortfalls
         )
@@ -129,8 +129,8 @@ class _Emitter:
             last_count,
             options,
             fingerprint,
-            dots,
-            has_assert,
+            self.code.has(Kind.DOT),
+            self.code.has(Kind.ASSERT),
             work,
         )
 
@@ -149,11 +149,11 @@ class _Emitter:
         if not (programs := self.schedule.persistent_programs):
             yield first, count
             return
-        number, end = self.code.variable("iteration"), self.indices.value(count, I32).text
+        number, end = self.code.variable("iteration"), self.indices.operand(count, I32).text
         # Flattened, the loop loads an iteration's first operands while the last one ends.
         header = f"for {number} in tl.range({first.text}, {end}, {programs}, flatten=True):"
         self.code.describe(header, Header.PERSISTENT)
-        with self.code.nested(header, [number]):
+        with self.code.loop(header, [number]):
             yield BlockValue(number, (), I32), simplify(minimum(count, programs))
 
     def _kind(self, argument: Argument, scalar_type: object) -> str:
@@ -202,18 +202,20 @@ class _Emitter:
             unknown = self.sizes.of(variable).atom
             assert isinstance(unknown, Var)
             block = self.indices.value(value, I32 if fits_32_bits(value) else I64)
-            self.code.hint(block.text, hint_for(variable, "program" if len(trips) == 1 else "tile"))
+            self.code.hint(block.text, hint_for(variable, "program" if len(trips) == 1 else f"tile{d}"))
             self.indices.bind(unknown, block)
         return program
 
     def _grouped(self, program: BlockValue, trips: Shape) -> tuple[BlockValue, BlockValue]:
         """The program's row and column, where a row is a point of all dimensions but the last."""
-        counts = [self.indices.value(count, I32) for count in (product(trips[:-1]), trips[-1])]
+        counts = [self.indices.operand(count, I32) for count in (product(trips[:-1]), trips[-1])]
         order = f"tl.swizzle2d({{0}} // {{2}}, {{0}} % {{2}}, {{1}}, {{2}}, {self.schedule.grouped_rows})"
         pair = self.blocks.apply(order, I32, program, *counts, hint="grouped")
         row, column = (self.blocks.define(f"{pair.text}[{i}]", (), I32, "tile") for i in range(2))
         if self.schedule.runs_backwards:
-            column = self.blocks.apply("{0} - 1 - {1}", I32, counts[1], column, hint="tile")
+            column = self.blocks.apply(
+                "{0} - {1}", I32, self.indices.operand(trips[-1] - 1, I32), column, hint="tile"
+            )
         return row, column
 
     def _read(self, tensor: Value, indices: Sequence[Expr], mask: Mask) -> BlockValue:

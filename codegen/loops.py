@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 from tilewright.codegen.blocks import BlockAxis, BlockValue
@@ -107,7 +108,7 @@ class LoopNests:
             else:
                 extent, size = dimension.extent, dimension.size
                 start = Var("start", [0], [extent - 1, (extent - 1) // size * size])
-                with self.code.nested(*self.loop(start, ZERO, extent, ONE * size, variables)):
+                with self.loop(start, ZERO, extent, ONE * size, variables):
                     nest([*indices, start.expr + dimension.index])
 
         nest([])
@@ -122,17 +123,20 @@ class LoopNests:
 
     def loop(
         self, counter: Var, lower: Expr, upper: Expr, step: Expr, state: State, stages: int = 0
-    ) -> tuple[str, list[str]]:
-        """The arguments of `Code.nested` for a loop that binds `counter`."""
+    ) -> AbstractContextManager[None]:
+        """Opens a loop that binds `counter`."""
         type = I32 if all(map(fits_32_bits, (lower, upper + step))) else I64
         end = self.indices.operand(upper, type) if type is I32 else self.indices.value(upper, type)
         bounds = [self.indices.operand(lower, type).text, end.text, self.indices.operand(step, type).text]
+        self.code.refine(bounds[0], f"first_{counter.name}")
+        self.code.refine(bounds[1], "steps" if lower == ZERO and step == ONE else "end")
         self.has_looped = True
         token = self.code.variable(counter.name)
         self.indices.bind(counter, BlockValue(token, (), type))
-        shown = bounds[:2] if step == ONE else bounds
+        shown = bounds if step != ONE else bounds[1:2] if lower == ZERO else bounds[:2]
         call = (
             f"tl.range({', '.join(shown)}, num_stages={stages})" if stages else f"range({', '.join(shown)})"
         )
         self.code.describe(header := f"for {token} in {call}:", Counting(counter, lower, upper, step))
-        return header, [token, *(variable.text for variable in state)]
+        comment = "one step, in a loop so that its loads are pipelined" if upper - lower == step else ""
+        return self.code.loop(header, [token, *(variable.text for variable in state)], comment)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from tilewright.codegen.blocks import BlockAxis, BlockValue, Mask, union
 from tilewright.codegen.facts import Moving
 from tilewright.codegen.indices import NOWHERE, Indices, fits_32_bits, inside
+from tilewright.codegen.statements import Kind
 from tilewright.codegen.vectors import Alternate, lanes_along, to_whole_vectors
 from tilewright.compiler.analysis.bounds import simplify
 from tilewright.compiler.analysis.footprint import points_in
@@ -115,10 +116,10 @@ class Memory:
         address = self._address(buffer, indices)
         # A condition on other axes would only widen the load.
         mask = frozenset(slack for slack in mask if set(self.indices.axes_of([slack])) <= set(address.axes))
-        address, guard = self._guard(address, mask | bounds)
+        address, guard = self._guard(buffer, address, mask | bounds)
         zero = "0.0" if buffer.element.is_float else "0"
         text = f"tl.load({address.text}{guard}{f', other={zero}' if guard else ''}{self._policy(buffer)})"
-        token = self.code.define(text, buffer.name, pinned=buffer.is_written)
+        token = self.code.define(text, buffer.name, pinned=buffer.is_written, kind=Kind.LOAD)
         self.code.describe(token, _moving(buffer, indices, address, mask | bounds, is_store=False))
         return BlockValue(token, address.axes, buffer.element, zero_outside=mask)
 
@@ -130,9 +131,13 @@ class Memory:
             return
         address = self._address(buffer, indices)
         # With a stride of zero, several lanes write one address.
-        address, guard = self._guard(self.blocks.broadcast(address, union(address.axes, value.axes)), mask)
-        stored = self.blocks.cast(value, buffer.element).along(address.axes)
-        text = f"tl.store({address.text}, {stored}{guard}{self._policy(buffer)})"
+        address, guard = self._guard(
+            buffer, self.blocks.broadcast(address, union(address.axes, value.axes)), mask
+        )
+        stored = self.blocks.cast(value, buffer.element)
+        if stored.type is not stored.type.widened:
+            self.code.hint(stored.text, buffer.name)
+        text = f"tl.store({address.text}, {stored.along(address.axes)}{guard}{self._policy(buffer)})"
         self.code.do(text, comment)
         self.code.describe(text, _moving(buffer, indices, address, mask, is_store=True))
 
@@ -159,9 +164,10 @@ class Memory:
     def _policy(self, buffer: Buffer) -> str:
         return ', eviction_policy="evict_first"' if points_in(buffer.shape) >= self._spent_from else ""
 
-    def _guard(self, address: BlockValue, mask: Mask) -> tuple[BlockValue, str]:
+    def _guard(self, buffer: Buffer, address: BlockValue, mask: Mask) -> tuple[BlockValue, str]:
         if (condition := self.indices.condition(mask)) is None:
             return address, ""
+        self.code.fall_back(condition.text, f"in_{buffer.name}")
         address = self.blocks.broadcast(address, union(address.axes, condition.axes))
         return address, f", mask={condition.along(address.axes)}"
 
@@ -177,22 +183,27 @@ class Memory:
         if flat.constant is not None or (has_quotients and buffer.strides[-1] == ONE):
             offset = self.indices.block(simplify(flat))
         else:
-            offset = self._offset(pairs, I32 if fits_32_bits(flat) else I64)
-        return self.blocks.apply("{0} + {1}", I64, pointer, offset, hint="pointers")
+            offset = self._offset(buffer.name, pairs, I32 if fits_32_bits(flat) else I64)
+        self.code.refine(offset.text, "offsets", f"{buffer.name}_offsets")
+        return self.blocks.apply("{0} + {1}", I64, pointer, offset, hint=f"{buffer.name}_ptrs")
 
-    def _offset(self, pairs: Sequence[tuple[Expr, Expr]], type: ScalarType) -> BlockValue:
+    def _offset(self, name: str, pairs: Sequence[tuple[Expr, Expr]], type: ScalarType) -> BlockValue:
         """Index times stride for each dimension, which reads better than the expanded sum."""
         terms = []
         for d, (index, stride) in enumerate(pairs):
             if (index * stride).constant == 0:
                 continue
             if index.constant is None and self.indices.axes_of([index]):
-                self.code.name(self.indices.block(index).text, "cols" if d == len(pairs) - 1 else "rows")
+                token, kind = self.indices.block(index).text, "cols" if d == len(pairs) - 1 else "rows"
+                lanes = index.atom
+                self.code.name(
+                    token, kind, f"{kind}{lanes.size}" if isinstance(lanes, BlockAxis) else f"{name}_{kind}"
+                )
             factors = [factor for factor in (index, stride) if factor.constant is None]
             terms.append((factors, product(f for f in (index, stride) if f.constant is not None).offset))
         if len(terms) == 1 and len(terms[0][0]) == 1 and terms[0][1] == 1:
             return self.indices.block(terms[0][0][0])
-        return self.indices.sum_of_products(terms, type, hint="offsets")
+        return self.indices.sum_of_products(terms, type, hint="index")
 
 
 def _moving(

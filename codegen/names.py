@@ -5,7 +5,9 @@ from __future__ import annotations
 import builtins
 import keyword
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
+from itertools import chain, count
 from pathlib import PurePath
 
 from tilewright.compiler.diagnostics import Span
@@ -39,15 +41,27 @@ def located(op: Op, spans: dict[str, Span]) -> str:
 
 
 class Identifiers:
+    """The names in use in a module or a function."""
+
     def __init__(self, taken: Iterable[str] = ()) -> None:
         self._taken = {*_RESERVED, *taken}
-        self._counts: dict[str, int] = {}
 
-    def fresh(self, hint: str) -> str:
-        stem = re.sub(r"[^A-Za-z0-9_]+", "_", hint).strip("_")[:_MAX_LENGTH] or "v"
-        name = stem = f"v{stem}" if stem[0].isdigit() else stem
-        while name in self._taken:
-            self._counts[stem] = self._counts.get(stem, 0) + 1
-            name = f"{stem}_{self._counts[stem]}"
+    def fresh(self, *hints: str, reusable: Collection[str] = ()) -> str:
+        """The first hint that is free or `reusable`. If there is none, the first gets a number."""
+        stems = list(map(_identifier, hints))
+        candidates = chain(stems, (f"{stems[0]}_{number}" for number in count(2)))
+        name = next(name for name in candidates if name not in self._taken or name in reusable)
         self._taken.add(name)
         return name
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        """Frees, at its end, the names that were given out within it."""
+        taken = set(self._taken)
+        yield
+        self._taken = taken
+
+
+def _identifier(hint: str) -> str:
+    stem = re.sub(r"[^A-Za-z0-9_]+", "_", hint).strip("_")[:_MAX_LENGTH] or "v"
+    return f"v{stem}" if stem[0].isdigit() else stem

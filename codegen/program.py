@@ -11,6 +11,7 @@ from tilewright.codegen.host import HostFunction, Stride
 from tilewright.codegen.kernel import Surroundings, TritonKernel, emit_kernel
 from tilewright.codegen.names import Identifiers, hint_for, position_of
 from tilewright.codegen.precision import precision_of
+from tilewright.codegen.roles import Roles
 from tilewright.codegen.signature import Layout
 from tilewright.compiler.analysis.sizes import Shape, SizeClass, Sizes
 from tilewright.compiler.assumptions import ArgumentClass
@@ -29,7 +30,7 @@ class KernelSource:
     source: str
     dispatch: Dispatch  # the first of those that it serves
     work: Work
-    dots: list[Span | None]  # where each contraction that became `tl.dot` stands in the source
+    has_dot: bool
     has_assert: bool
 
 
@@ -81,6 +82,7 @@ class _Generator:
                 arg: Layout(None if c.contiguous else _strides(arg, c), c.aligned) for arg, c in classes
             },
             precision=precision_of(self.function),
+            roles=Roles(self.function),
             tf32=lowered.assumptions.tf32,
             is_nvidia=lowered.target.backend == "cuda",
             spans={},
@@ -105,7 +107,7 @@ class _Generator:
                 kernel.source(name, _summary(dispatch)),
                 dispatch,
                 kernel.work,
-                [op.span for op in kernel.dots],
+                kernel.has_dot,
                 kernel.has_assert,
             )
         return self._kernel_names[kernel.fingerprint], kernel

@@ -12,7 +12,7 @@ from tilewright.codegen.frames import BodyFrame
 from tilewright.codegen.indices import EVERYWHERE, inside
 from tilewright.codegen.loops import Lanes, State, Step, axes_in
 from tilewright.codegen.memory import Place
-from tilewright.codegen.names import hint_for, position_of
+from tilewright.codegen.names import position_of
 from tilewright.codegen.storage import Storage
 from tilewright.compiler.analysis.contractions import reuses_inputs
 from tilewright.compiler.analysis.footprint import estimate
@@ -79,17 +79,12 @@ class ReductionEmitter:
         at = dict(zip(self.kept, indices, strict=True))
         for i, block in self.fold(at).items():
             result = self.op.results[i]
-            self.blocks.code.name(block.text, hint_for(result, self.hint(i)), position_of(self.op))
+            self.blocks.code.name(block.text, *self.storage.roles.hints(result), comment=position_of(self.op))
             if i in self.places:
                 self.memory.store(self.places[i], self.result_indices(i, at), block, EVERYWHERE)
             else:
                 loops = self.op.result_maps[i].positions
                 self.storage.hold(result, block, [self.lanes[loop] for loop in loops if loop is not None])
-
-    def hint(self, result: int) -> str:
-        combiner = combiner_of(self.op, result)
-        kind = combiner.name.removeprefix("arith.")[:3] if combiner else ""
-        return {"add": "total", "max": "largest", "min": "smallest", "mul": "product"}.get(kind, "reduced")
 
     def result_indices(self, result: int, at: At) -> tuple[Expr, ...]:
         return self.op.result_maps[result](*(at.get(loop, 0) for loop in range(self.op.num_loops)))

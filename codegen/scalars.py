@@ -24,6 +24,7 @@ from tilewright.compiler.ir.types import F32, F64, I1, I8, ScalarType
 _POWERS = ("math.powf", "math.fpowi", "math.ipowi")
 _SMALL_POWERS = {1: "{0}", 2: "{0} * {0}", 3: "{0} * {0} * {0}", 4: "({0} * {0}) * ({0} * {0})"}
 _RECIPROCAL_POWERS = {-1: "1.0 / {0}", -2: "1.0 / ({0} * {0})"}
+_LARGEST_F32 = float(np.finfo(np.float32).max)
 _SUMS = ("arith.addf", "arith.addi")
 _BUILTIN_REDUCTIONS = {
     **dict.fromkeys(_SUMS, "tl.sum"),
@@ -72,7 +73,8 @@ def bare_literal(op: Op, position: int, value: Scalar) -> str | None:
     """A Python number that may stand for an operand of `op`, provided that the others are tensors."""
     type = op.operands[position].element.widened
     is_exponent = position == 1 and _constant_power(op, exact=True)  # which `render` leaves out
-    return plain_number(value, type) if row_of(op).literals or is_exponent else None
+    is_unsigned_bound = op.name == "arith.cmpi" and value >= 0
+    return plain_number(value, type) if row_of(op).literals or is_exponent or is_unsigned_bound else None
 
 
 def plain_number(value: Scalar, type: ScalarType) -> str | None:
@@ -130,7 +132,7 @@ def _apply(row: ScalarOp, types: Sequence[ScalarType], operands: Sequence[str], 
 
 def _read(operand: str, type: ScalarType, reads: Reads) -> str:
     """`operand` in the dtype that gives it the signedness that a row asks for."""
-    if type.is_float or reads is Reads.BITS:
+    if type.is_float or reads is Reads.BITS or operand.isdigit():
         return operand
     if reads is Reads.UNSIGNED:
         return f"{operand}.to({_unsigned(type)})"
@@ -179,9 +181,9 @@ def _keeps_type_and_value(value: Scalar, type: ScalarType) -> bool:
     """Whether a Python number survives the Triton ops that first make it an i32 or an f32."""
     if not type.is_float:
         return type.bits >= 32 and abs(value) < 2**31
-    if value == 0 or math.isinf(value):
+    if value == 0 or not math.isfinite(value):
         return not _is_negative_zero(value)
-    return SMALLEST_NORMAL[F32] <= abs(value) < 2.0**127 and float(np.float32(value)) == value
+    return SMALLEST_NORMAL[F32] <= abs(value) <= _LARGEST_F32 and float(np.float32(value)) == value
 
 
 def _number(value: Scalar, type: ScalarType) -> str:

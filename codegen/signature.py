@@ -11,6 +11,7 @@ from tilewright.codegen.indices import fits_32_bits
 from tilewright.codegen.memory import Buffer, row_major
 from tilewright.codegen.names import hint_for
 from tilewright.codegen.precision import Precision
+from tilewright.codegen.roles import Roles
 from tilewright.codegen.scalars import dtype_of
 from tilewright.compiler.analysis.sizes import Shape, Sizes
 from tilewright.compiler.ir.affine import Var
@@ -45,14 +46,20 @@ class Parameter:
 
 class KernelSignature:
     def __init__(
-        self, blocks: Blocks, sizes: Sizes, layouts: Mapping[Value, Layout], precision: Precision
+        self,
+        blocks: Blocks,
+        sizes: Sizes,
+        layouts: Mapping[Value, Layout],
+        precision: Precision,
+        roles: Roles,
     ) -> None:
-        """A tensor that is not in `layouts` was allocated by the host."""
+        """`layouts` has the arguments. Any other tensor was allocated by the host."""
         self.blocks, self.sizes, self.layouts, self.precision = blocks, sizes, layouts, precision
+        self.roles = roles
         self._parameters: dict[Argument, Parameter] = {}
 
     def buffer(self, tensor: Value, is_written: bool = False) -> Buffer:
-        name, shape = hint_for(tensor, "out" if is_written else "tmp"), self.sizes.shape(tensor)
+        name, shape = self.roles.buffer_name(tensor), self.sizes.shape(tensor)
         pointer = self._token(tensor, f"{name}_ptr", None)
         strides, is_aligned = self.layouts.get(tensor, Layout())
         element = self.precision.stored_as(tensor)
@@ -84,5 +91,5 @@ class KernelSignature:
 
     def _token(self, argument: Argument, hint: str, type: ScalarType | None) -> str:
         if argument not in self._parameters:
-            self._parameters[argument] = Parameter(self.blocks.code.variable(hint, depth=0), argument, type)
+            self._parameters[argument] = Parameter(self.blocks.code.parameter(hint), argument, type)
         return self._parameters[argument].token

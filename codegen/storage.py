@@ -29,7 +29,7 @@ class Storage:
         self, tensors: Tensors, loops: LoopNests, program: Expr, in_memory: Collection[Value]
     ) -> None:
         self.tensors, self.loops, self.memory = tensors, loops, tensors.memory
-        self.sizes, self.blocks = tensors.sizes, tensors.blocks
+        self.sizes, self.blocks, self.roles = tensors.sizes, tensors.blocks, tensors.environment.roles
         self.dispatch, self.signature = tensors.environment.dispatch, tensors.environment.signature
         self.alignment = Alignment(loops, self.memory)
         self.program, self.in_memory = program, in_memory

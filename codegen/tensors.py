@@ -16,7 +16,7 @@ from tilewright.codegen.blocks import BlockAxis, BlockValue, Mask, union
 from tilewright.codegen.frames import BodyFrame, KernelFrame
 from tilewright.codegen.indices import NOWHERE, inside, where
 from tilewright.codegen.memory import Buffer, Memory, Place, SliceParameters, row_major
-from tilewright.codegen.names import hint_for
+from tilewright.codegen.roles import source_name
 from tilewright.compiler.analysis.bounds import is_nonnegative, simplify
 from tilewright.compiler.analysis.footprint import bounds_outside
 from tilewright.compiler.analysis.sizes import Shape, Sizes
@@ -143,8 +143,8 @@ class Tensors:
     def _elementwise(self, op: Structured, tensor: Value, indices: Shape, mask: Mask) -> BlockValue:
         at = op.result_maps[tensor.position].inverse()(*indices)
         (block,) = BodyFrame(self.frame, op, at, mask).evaluate([op.yielded[tensor.position]])
-        if (hint := hint_for(tensor, "")) and block.axes:
-            self.blocks.code.name(block.text, hint)
+        if source_name(tensor) and block.axes:
+            self.blocks.code.name(block.text, *self.environment.roles.hints(tensor))
         return block
 
     def _reshape(self, op: Op, indices: Shape, mask: Mask) -> BlockValue:

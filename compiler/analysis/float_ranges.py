@@ -40,6 +40,12 @@ def float_range(value: Value, reach: int = _REACH) -> Range:
     return _ANY if math.isnan(least) else (min(least, 1.0), math.inf)
 
 
+def is_never_negative_zero(value: Value) -> bool:
+    while (source := _same_elements(value)) is not None:
+        value = source
+    return value.defined_by("math.exp", "math.exp2", "math.absf") is not None
+
+
 def _same_elements(value: Value) -> Value | None:
     """A value that has all the elements of `value`. What passes through memory may be rounded on the way."""
     owner = value.op or value.block.parent

@@ -35,6 +35,7 @@ class Repair:
     rate: float = 1.0
     unit: float = 1.0  # the term has `unit * d2` in place of d2
     is_squared: bool = False
+    nan_skipping: frozenset[int] = frozenset()  # the pivots that are a `maxnumf`
 
     @property
     def pivots(self) -> list[int]:
@@ -87,6 +88,13 @@ def repaired(
     def times(number: float, value: Value) -> Value:
         return value if number == 1 else multiply(value, builder.constant(round_to(number, type), type))
 
+    def so_far(position: int) -> Value:
+        """A `maxnumf` of no terms is NaN. If a term made it so, the sum is NaN already."""
+        top = old[position]
+        if position not in repair.nan_skipping:
+            return top
+        return builder.scalar("arith.maxnumf", top, builder.constant(-math.inf, top.element))
+
     base = None if repair.base is None else old[repair.base]
     if repair.centre in new and repair.centre is not None:
         # Each mean is rounded as it is in the terms, whose sum is about that and not the true one.
@@ -98,20 +106,15 @@ def repaired(
             growth = multiply(add(growth, times(2, base)) if base else growth, delta)
         partial = add(partial, growth)
     if repair.scale in new and repair.scale is not None:
-        drop = moved(repair.scale, _so_far(builder, old[repair.scale]))
+        drop = moved(repair.scale, so_far(repair.scale))
         decay = builder.scalar("math.exp", times(repair.rate, drop))
         # A masked max drops by as much as a float holds, so the base must decay before it is multiplied.
         partial, base = multiply(partial, decay), base and multiply(base, decay)
     if repair.shift in new and repair.shift is not None:
-        start = stand_in(builder, _so_far(builder, old[repair.shift]), progress, is_sum=False)
+        start = stand_in(builder, so_far(repair.shift), progress, is_sum=False)
         base = base or _real(builder, progress.count, type)
         partial = add(partial, multiply(times(repair.unit, moved(repair.shift, start)), base))
     return partial
-
-
-def _so_far(builder: Builder, top: Value) -> Value:
-    """A `maxnumf` of no terms is NaN. If a term made it so, the sum is NaN already."""
-    return builder.scalar("arith.maxnumf", top, builder.constant(-math.inf, top.element))
 
 
 def settled(builder: Builder, total: Value, maxima: Mapping[int, Value]) -> Value:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import reduce
 from itertools import combinations
 
@@ -33,6 +34,7 @@ from tilewright.compiler.online.narrowing import (
 )
 from tilewright.compiler.online.pivots import MAXIMA, Row, guarded, start_of, unwidened
 from tilewright.compiler.online.repairs import Repair
+from tilewright.compiler.passes.cleanup import differ_only_in_init
 
 _REACH = 12  # ops between a reduction and one that depends on it
 _LONGEST_ROW = 2**32  # that a sum has headroom for
@@ -295,9 +297,24 @@ class _Rewrite:
             if SPLIT in self.op.tags:
                 op.tags[SPLIT] = True
             if repair:
-                self.repairs[op] = repair
+                skipping = frozenset(i for i in repair.pivots if _skips_nan(op.inputs[i]))
+                op = self._shared(op, replace(repair, nan_skipping=skipping))
             self._sums[term] = self.terms.leaf(op.result, list(map(dim, kept)))
         return self._sums[term]
+
+    def _shared(self, op: Structured, repair: Repair) -> Structured:
+        """The new sum `op`, or the same one if the rewrite of an earlier op made it."""
+        for other, known in self.repairs.items():
+            if (
+                isinstance(other, Structured)
+                and other.is_attached
+                and known == repair
+                and differ_only_in_init(other, op)
+            ):
+                op.erase()
+                return other
+        self.repairs[op] = repair
+        return op
 
     def _replace(self, total: Term) -> None:
         """`total` is the sum over one row."""
@@ -345,6 +362,11 @@ class _Rewrite:
             for known, size in zip(like.shape, sizes, strict=True)
         ]
         return self.builder.empty(shape, like.element)
+
+
+def _skips_nan(pivot: Value) -> bool:
+    combiner = single_combiner(pivot.op)
+    return combiner is None or combiner.name == "arith.maxnumf"
 
 
 def _is_moderate(factor: Term, pivot: Term | None) -> bool:

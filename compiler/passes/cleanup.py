@@ -58,6 +58,13 @@ def reuse_equal_op(op: Op, rewriter: Rewriter) -> Outcome:
     return None
 
 
+def differ_only_in_init(first: Op, second: Op) -> bool:
+    """Whether two structured ops with one result each would compute the same thing from the same init."""
+    if first.operands[:-1] != second.operands[:-1] or first.tags != second.tags:
+        return False
+    return _identity(first, {first.operands[-1]: 0}) == _identity(second, {second.operands[-1]: 0})
+
+
 def _identity(op: Op, local: dict[Value, int] | None = None) -> Hashable:
     """Equal for two ops that compute the same thing. Values within the op count by position."""
     operands = tuple([local.get(value, value) for value in op.operands] if local else op.operands)
