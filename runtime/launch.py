@@ -20,8 +20,9 @@ from tilewright.runtime import triton_api
 from tilewright.runtime.arguments import torch_dtype
 from tilewright.runtime.compilation import DEFAULT_TARGET
 from tilewright.runtime.interpreter import DeviceAssertFailed, interpret
+from tilewright.runtime.launch_writer import Expression, LaunchWriter, address_of
 from tilewright.runtime.threads import in_own_thread, new_lock
-from tilewright.runtime.triton_api import JitFunction
+from tilewright.runtime.triton_api import DirectLauncher, JitFunction
 
 Host = Callable[..., tuple[Any, ...]]
 """Takes a function's arguments and `device=`, and returns its results."""
@@ -55,9 +56,10 @@ class InterpretingLauncher(Launcher):
 class GpuLauncher(Launcher):
     """Compiles at the first launch. The variant's assumptions make that kernel right for every later one."""
 
+    direct: DirectLauncher  # once it has been launched
+
     def __init__(self, kernel: JitFunction, program: Program, device: torch.device) -> None:
         self._kernel, self._index = kernel, device.index or 0
-        self.compiled: triton_api.CompiledKernel = None
         self._lock = new_lock()
         self.launch = self._first_launch
 
@@ -66,38 +68,24 @@ class GpuLauncher(Launcher):
             return
         with self._lock:
             if self.launch == self._first_launch:
-                driver = triton_api.active_driver()
-                compiled = triton_api.compile_for(self._kernel, args, options, driver.get_current_target())
-                launch = _launch_function(compiled, args, driver.get_current_stream, self._index)
-                # In this order: a thread that finds `launch` takes no lock, and its replay reads `compiled`.
-                self.compiled, self.launch = compiled, launch
+                target = triton_api.active_driver().get_current_target()
+                compiled = triton_api.compile_for(self._kernel, args, options, target)
+                # In this order: a thread that finds `launch` takes no lock, and its replay reads `direct`.
+                self.direct = triton_api.direct_launcher(compiled)
+                self.launch = _launch_function(self.direct, args, self._index)
         self.launch(programs, *args)
 
 
-def _launch_function(
-    compiled: triton_api.CompiledKernel, args: Sequence[Any], current_stream: Callable[[int], int], index: int
-) -> Callable[..., None]:
-    """Written out for one signature, because a loop over the arguments would double a launch's cost."""
-    run, function, metadata = triton_api.direct_launcher(compiled)
-    names = [f"a{position}" for position in range(len(args))]
+def _launch_function(direct: DirectLauncher, args: Sequence[Any], index: int) -> Callable[..., None]:
+    """A function that launches a kernel on any number of programs, with arguments of the types of `args`."""
+    names = [f"arg{position}" for position in range(len(args))]
     passed = [
-        f"{n}.data_ptr()" if isinstance(a, torch.Tensor) else n for n, a in zip(names, args, strict=True)
+        address_of(n) if torch.is_tensor(a) else Expression(n) for n, a in zip(names, args, strict=True)
     ]
-    source = (
-        f"def launch({', '.join(['programs', *names])}, **options):\n"
-        "    if programs > 0:\n"
-        f"        run(programs, 1, 1, stream({index}), function, metadata, None, None, None,\n"
-        f"            {', '.join(passed)})"
-    )
-    namespace: dict[str, Any] = {
-        "run": run,
-        "stream": current_stream,
-        "function": function,
-        "metadata": metadata,
-    }
-    exec(source, namespace)
-    launch: Callable[..., None] = namespace["launch"]
-    return launch
+    writer = LaunchWriter(index)
+    writer.lines.append("if programs <= 0: return")
+    writer.launch(direct, Expression("programs"), passed)
+    return writer.function("launch", ["programs", *names, "**options"])
 
 
 LAUNCHERS: dict[str, Callable[[JitFunction, Program, torch.device], Launcher]] = {

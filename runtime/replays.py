@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from tilewright.runtime import triton_api
 from tilewright.runtime.launch import GpuLauncher, Host, LoadedProgram
+from tilewright.runtime.launch_writer import Expression, LaunchWriter, address_of
 from tilewright.runtime.rehearsal import Rehearsal, Step
 
 _MOST_LAUNCHES = 256
@@ -21,7 +21,7 @@ def replay_of(
 
     None if the host computes with such a scalar, reads a tensor or returns a scalar, or if the call is long.
     """
-    names = [_Text(f"arg{position}") for position in range(len(args))]
+    names = [Expression(f"arg{position}") for position in range(len(args))]
     passed = [name if isinstance(arg, varying) else arg for name, arg in zip(names, args, strict=True)]
     try:
         rehearsal = Rehearsal(loaded, passed, _MOST_LAUNCHES)
@@ -29,26 +29,18 @@ def replay_of(
         return None
     if rehearsal.approximate or not rehearsal.results or not all(map(torch.is_tensor, rehearsal.results)):
         return None
-    return loaded.on_device(_Writer(rehearsal, names, device).function(), device)
+    return loaded.on_device(_Replay(rehearsal, names, device).function(), device)
 
 
-class _Text:
-    """The source of a value that differs from call to call. To do anything but pass it on is a TypeError."""
+class _Replay:
+    """Writes out the allocations and launches that a dry run of the host function made."""
 
-    __bool__ = __eq__ = None  # type: ignore[assignment]
-
-    def __init__(self, source: str) -> None:
-        self.source = source
-
-
-class _Writer:
-    def __init__(self, rehearsal: Rehearsal, names: Sequence[_Text], device: torch.device) -> None:
+    def __init__(self, rehearsal: Rehearsal, names: Sequence[Expression], device: torch.device) -> None:
         self._rehearsal, self._device = rehearsal, device
         self._parameters = [name.source for name in names]
         # What Inductor's own wrappers allocate with: it skips the dispatcher, and takes the current device.
-        empty = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}")
-        self._namespace = {"empty": empty, "current_stream": triton_api.active_driver().get_current_stream}
-        self._lines = [f"stream = current_stream({device.index or 0})"]
+        self._empty = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}")
+        self._writer = LaunchWriter(device.index or 0)
         self._results = {result.untyped_storage(): result for result in rehearsal.results}
         self._allocated: set[torch.UntypedStorage] = set()
         self._tensors: dict[torch.UntypedStorage, str] = {}
@@ -63,43 +55,28 @@ class _Writer:
             self._launch(step)
             for storage in dict.fromkeys(tensor.untyped_storage() for tensor in step.tensors):
                 if last_uses[storage] is step and storage in self._allocated and storage not in self._results:
-                    self._lines.append(f"del {self._tensors[storage]}")
+                    self._writer.lines.append(f"del {self._tensors[storage]}")
         results = [self._tensor(result) for result in self._rehearsal.results]
-        header = f"def replay({', '.join([*self._parameters, '*', 'device'])}):"
-        exec("\n    ".join([header, *self._lines, f"return ({', '.join(results)},)"]), self._namespace)
-        replay: Host = self._namespace.pop("replay")
-        return replay
+        self._writer.lines.append(f"return ({', '.join(results)},)")
+        return self._writer.function("replay", [*self._parameters, "*", "device"])
 
     def _launch(self, step: Step) -> None:
         launcher = self._rehearsal.loaded.launcher(step.kernel, self._device)
         assert isinstance(launcher, GpuLauncher)
-        args = [_Text(f"{self._tensor(a)}.data_ptr()") if torch.is_tensor(a) else a for a in step.args]
-        launch, inner_args = triton_api.native_launch(launcher.compiled, step.programs, _Text("stream"), args)
-        self._lines.append(self._spell(launch) + self._spell(inner_args))
+        args = [address_of(self._tensor(a)) if torch.is_tensor(a) else a for a in step.args]
+        self._writer.launch(launcher.direct, step.programs, args)
 
     def _tensor(self, twin: torch.Tensor) -> str:
         """The variable that holds its memory. The host makes no view that starts elsewhere."""
         storage = twin.untyped_storage()
         if storage in self._rehearsal.constants:
-            return self._spell(
+            return self._writer.spell(
                 self._rehearsal.loaded.constants.tensor(self._rehearsal.constants[storage], self._device)
             )
         if storage not in self._tensors:
             dense = self._results.get(storage, twin)
             name = self._tensors[storage] = f"tensor{len(self._tensors)}"
             self._allocated.add(storage)
-            self._lines.append(
-                f"{name} = empty{self._spell((tuple(dense.shape), dense.stride(), dense.dtype))}"
-            )
+            allocation = self._writer.call(self._empty, tuple(dense.shape), dense.stride(), dense.dtype)
+            self._writer.lines.append(f"{name} = {allocation}")
         return self._tensors[storage]
-
-    def _spell(self, value: Any) -> str:
-        if isinstance(value, _Text):
-            return value.source
-        if value is None or type(value) in (int, bool):
-            return repr(value)
-        if type(value) is tuple:
-            return f"({''.join(f'{self._spell(item)}, ' for item in value)})"
-        name = f"constant{len(self._namespace)}"
-        self._namespace[name] = value
-        return name

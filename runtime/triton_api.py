@@ -231,12 +231,12 @@ def active_driver() -> Any:
         raise _no_launcher(error) from error
 
 
-def direct_launcher(compiled: CompiledKernel) -> tuple[Callable[..., None], int, Any]:
-    """Load a kernel on the current device, and return `run, function, metadata`.
+DirectLauncher = tuple[Any, int, Any]
+"""Triton's launcher for a loaded kernel, the kernel's handle, and its packed metadata."""
 
-    Launch with `run(x, y, z, stream, function, metadata, None, None, None, *args)`, pointers as integers.
-    Nothing checks that the arguments are like those it was compiled for.
-    """
+
+def direct_launcher(compiled: CompiledKernel) -> DirectLauncher:
+    """Load a kernel on the current device. Nothing checks that a launch is what it was compiled for."""
     try:
         run = compiled.run
     except triton.OutOfResources as error:
@@ -255,14 +255,14 @@ def direct_launcher(compiled: CompiledKernel) -> tuple[Callable[..., None], int,
 
 
 def native_launch(
-    compiled: CompiledKernel, programs: int, stream: Any, args: Sequence[Any]
+    launcher: DirectLauncher, programs: Any, stream: Any, args: Sequence[Any]
 ) -> tuple[Callable[..., None], tuple[Any, ...]]:
-    """The call into C that a launch of a loaded kernel comes down to. `stream` and `args` are only passed on.
+    """The call into C that a launch comes down to. It only passes on `programs`, `stream` and `args`.
 
     Each version of Triton lays that call out differently, so it is learnt by watching a copy of its launcher.
     """
-    run = compiled.run
-    outer = (programs, 1, 1, stream, compiled.function, compiled.packed_metadata, None, None, None, *args)
+    run, function, metadata = launcher
+    outer = (programs, 1, 1, stream, function, metadata, None, None, None, *args)
     if any(size for name, size in vars(run).items() if name.endswith("scratch_size")):
         return run, outer  # it allocates for each launch, as under a profiler
     watched, calls = copy.copy(run), []
