@@ -93,6 +93,6 @@ class DotReduction(ReductionEmitter):
             text
             if len(old) == len(new)
             else self.blocks.code.define(
-                f"tl.reshape({text}, {shape_of(new)})", self.blocks.code.hint_of(text)
+                f"tl.reshape({text}, {shape_of(new)})", self.blocks.code.hint_of(text), kind=Kind.LAYOUT
             )
         )
