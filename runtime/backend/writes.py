@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,6 +15,21 @@ from tilewright.runtime.backend.nodes import dynamo_example, hint
 
 _SAME_LAYOUT = {torch.Tag.pointwise, torch.Tag.inplace_view, torch.Tag.nondeterministic_seeded}
 _OVERWRITING = ("copy_", "fill_", "zero_", "requires_grad_", "detach_")
+_AUGMENTED = (
+    "add",
+    "sub",
+    "mul",
+    "truediv",
+    "floordiv",
+    "mod",
+    "pow",
+    "and",
+    "or",
+    "xor",
+    "lshift",
+    "rshift",
+)
+_ASSIGNMENTS = (operator.setitem, *(getattr(operator, f"i{name}") for name in _AUGMENTED))
 
 
 def is_written(x: Any) -> bool:
@@ -29,19 +46,31 @@ def overloads_of(node: Node) -> list[Any]:
 
 
 def respell_writes(module: GraphModule) -> None:
-    for node in [node for node in module.graph.nodes if node.op == "call_method"]:
-        if node.target == "unfold" and is_written(dynamo_example(node)) and dynamo_example(node).dim() > 1:
-            target, args = writable_windows, node.args
-        elif _may_lose_layout(node) and _is_permuted(dynamo_example(node)):
-            target, args = write_through_copy, (node.target, *node.args)  # type: ignore[assignment]
-        else:
-            continue
-        with module.graph.inserting_before(node):
-            respelled = module.graph.call_function(target, args, node.kwargs)
-        respelled.meta = node.meta
-        node.replace_all_uses_with(respelled)
-        module.graph.erase_node(node)
-        module.recompile()
+    for node in list(module.graph.nodes):
+        if respelling := _respelling(node):
+            _replace(module, node, *respelling)
+
+
+def _respelling(node: Node) -> tuple[Callable[..., Any], tuple[Any, ...]] | None:
+    """Another function for the node, and its arguments."""
+    if _writes_first_argument(node) and _expanded_dims(dynamo_example(node.all_input_nodes[0])):
+        return write_to_expanded, (getattr(node.target, "__name__", node.target), *node.args)
+    if node.op != "call_method":
+        return None
+    if node.target == "unfold" and is_written(dynamo_example(node)) and dynamo_example(node).dim() > 1:
+        return writable_windows, node.args
+    if _may_lose_layout(node) and _is_permuted(dynamo_example(node)):
+        return write_through_copy, (node.target, *node.args)
+    return None
+
+
+def _replace(module: GraphModule, node: Node, target: Callable[..., Any], args: tuple[Any, ...]) -> None:
+    with module.graph.inserting_before(node):
+        respelled = module.graph.call_function(target, args, node.kwargs)
+    respelled.meta = node.meta
+    node.replace_all_uses_with(respelled)
+    module.graph.erase_node(node)
+    module.recompile()
 
 
 def writable_windows(x: Tensor, dimension: int, size: int, step: int) -> Tensor:
@@ -58,6 +87,43 @@ def writable_windows(x: Tensor, dimension: int, size: int, step: int) -> Tensor:
 def write_through_copy(method: str, x: Tensor, /, *args: Any, **options: Any) -> Tensor:
     """Most functional twins of in-place ops give a contiguous result. That of `copy_` keeps the strides."""
     return x.copy_(getattr(x.clone(), method)(*args, **options))
+
+
+def write_to_expanded(name: str, x: Tensor, /, *args: Any, **options: Any) -> Tensor:
+    """Tracing would add up the writes to elements that share memory. Eager mode allows only a fill there."""
+    if name == "setitem" and _is_view_index(args[0]) and not _expanded_dims(x[args[0]]):
+        x[args[0]] = args[1]
+    elif name in ("fill_", "zero_"):
+        distinct = x[tuple(slice(1 if dim in _expanded_dims(x) else None) for dim in range(x.dim()))]
+        getattr(distinct, name)(*args, **options)
+    else:
+        raise RuntimeError(f"{name} writes to elements that share memory: clone() the expanded tensor first")
+    return x
+
+
+def _is_view_index(index: Any) -> bool:
+    parts = index if isinstance(index, tuple) else (index,)
+    return not any(isinstance(part, Tensor | list) for part in parts)
+
+
+def _writes_first_argument(node: Node) -> bool:
+    if node.op == "call_function":
+        return node.target in _ASSIGNMENTS and isinstance(node.args[0], Node)
+    name = str(node.target)
+    is_in_place = node.op == "call_method" and name.endswith("_") and not name.startswith("_")
+    return is_in_place and any(_writes_elements(op) for op in overloads_of(node))
+
+
+def _writes_elements(op: Any) -> bool:
+    return (
+        op._schema.is_mutable and torch.Tag.inplace_view not in op.tags and "requires_grad" not in op.name()
+    )
+
+
+def _expanded_dims(x: Any) -> list[int]:
+    is_dense = isinstance(x, Tensor) and x.layout == torch.strided and not x.is_nested
+    pairs = zip(x.shape, x.stride(), strict=True) if is_dense else ()
+    return [dim for dim, (size, stride) in enumerate(pairs) if hint(size) > 1 and not hint(stride)]
 
 
 def _may_lose_layout(node: Node) -> bool:

@@ -244,3 +244,35 @@ def test_every_op_on_lists(device, op):
     args = [examples[str(each.type)]() for each in parameters if not each.kwarg_only]
     options = {each.name: 2 for each in parameters if each.kwarg_only}
     assert not check(lambda *args: op(*args, **options), *args).kept
+
+
+def in_expanded(write):
+    def function(x):
+        z = x * 2
+        write(z.expand(3, 4))
+        return z
+
+    return function
+
+
+def fill_a_column(y):
+    y[:, 1] = 5.0
+
+
+def assign_a_row(y):
+    y[1] = y[0] + 1
+
+
+def add_to_all(y):
+    y += 1
+
+
+@pytest.mark.parametrize("write", [lambda y: y.fill_(1), lambda y: y.zero_(), assign_a_row])
+def test_a_write_to_an_expanded_tensor_writes_each_element_once(write, device):
+    check(in_expanded(write), torch.arange(4.0, device=device))
+
+
+@pytest.mark.parametrize("write", [lambda y: y.add_(1), add_to_all, fill_a_column])
+def test_any_other_write_to_elements_that_share_memory_raises(write, device):
+    with pytest.raises(RuntimeError, match="share memory"):
+        torch.compile(in_expanded(write), backend="tilewright")(torch.arange(4.0, device=device))
