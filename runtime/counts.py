@@ -1,22 +1,21 @@
-"""The counts and the modelled cost of each launch of a call. Triton compiles nothing for them."""
+"""The counts of each launch of a call. Triton compiles nothing for them."""
 
 from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
 
 from tilewright.codegen.program import KernelSource
-from tilewright.compiler.schedule.cost import Cost, Counts, cost_of
+from tilewright.compiler.schedule.cost import Counts
 from tilewright.compiler.schedule.hardware import hardware_of, resident_programs
 from tilewright.compiler.schedule.target import Target
 from tilewright.compiler.schedule.work import LOOKUP, PROGRAMS, argument_name
 from tilewright.runtime.iteration_spaces import IterationSpace
-from tilewright.runtime.launch import LoadedProgram
-from tilewright.runtime.rehearsal import EARLY_LAUNCHES, Rehearsal, Step, distinct_elements, span_of
+from tilewright.runtime.rehearsal import Rehearsal, Step, distinct_elements, span_of
 from tilewright.runtime.traffic import Cache, Extent, count_buffers
 
 _REGISTERS, _REGISTERS_WITH_DOTS = 64, 168  # of a thread, before the assembler has said
@@ -27,13 +26,6 @@ class Usage(NamedTuple):
 
     registers: int  # of a thread
     shared_bytes: int  # of a program
-
-
-def launch_costs(loaded: LoadedProgram, args: Sequence[Any], target: Target) -> list[tuple[str, Cost]]:
-    """The kernel and the cost of each launch, in order, as far as they are quick to find."""
-    rehearsal = Rehearsal(loaded, args, EARLY_LAUNCHES)
-    pairs = zip(rehearsal.steps, count_launches(rehearsal, target, {}), strict=True)
-    return [(step.kernel, cost_of(counts, target)) for step, counts in pairs]
 
 
 def count_launches(rehearsal: Rehearsal, target: Target, usage: Mapping[str, Usage]) -> list[Counts]:

@@ -37,6 +37,8 @@ def describe_schedule(schedule: Mapping[str, Any], has_dots: bool) -> str:
     parts = [f"a program takes a tile of {tiles}" if tiles else "a program takes one iteration"]
     if schedule["step"]:
         parts.append(f"its reductions advance together in steps of {schedule['step']}")
+    if schedule["k_block"]:
+        parts.append(f"dots advance along K in steps of {schedule['k_block']}")
     if has_dots or schedule["prefetches"]:
         parts.append(f"loads are pipelined in {counted(schedule['num_stages'], 'stage')}")
     if schedule["grouped_rows"]:

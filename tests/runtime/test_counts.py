@@ -15,7 +15,7 @@ from tests.support.programs import SOFTMAX
 from tilewright.compiler.schedule.cost import cost_of
 from tilewright.compiler.schedule.target import target_named
 from tilewright.runtime import interpreter, triton_api
-from tilewright.runtime.counts import count_launches, launch_costs
+from tilewright.runtime.counts import count_launches
 from tilewright.runtime.kernel import Kernel
 
 H100, BF16, MIB = target_named("sm_90"), torch.bfloat16, 2**20
@@ -185,8 +185,8 @@ def test_costs_rank_tiles_and_need_no_compiler():
     small_tiles = dataclasses.replace(H100, dot_tile=32)
     with patch.object(triton_api, "compile_all", side_effect=AssertionError):
         kernels = (Kernel(tw.compile(text).compilation, model) for model in (H100, small_tiles))
-        ((_, usual),), ((_, small),) = (launch_costs(k.rehearse(args).loaded, args, H100) for k in kernels)
-    assert 1.5 * usual.total < small.total
+        (usual,), (small,) = (count_launches(kernel.rehearse(args), H100, {}) for kernel in kernels)
+    assert 1.5 * cost_of(usual, H100).total < cost_of(small, H100).total
 
 
 def test_a_kernels_work_is_plain_data():
