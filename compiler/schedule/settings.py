@@ -22,15 +22,16 @@ class Integers:
     least: int
     most: int
     are_powers_of_two: bool = False
+    may_be_zero: bool = False
 
     def __str__(self) -> str:
-        return (
-            f"{'a power of two' if self.are_powers_of_two else 'an integer'} from {self.least} to {self.most}"
-        )
+        kind = "a power of two" if self.are_powers_of_two else "an integer"
+        return f"{'0, or ' * self.may_be_zero}{kind} from {self.least} to {self.most}"
 
     def __contains__(self, value: object) -> bool:
-        is_within = type(value) is int and self.least <= value <= self.most
-        return is_within and not (self.are_powers_of_two and isinstance(value, int) and value & (value - 1))
+        if type(value) is not int or (self.are_powers_of_two and value & (value - 1)):
+            return False
+        return self.least <= value <= self.most or (self.may_be_zero and value == 0)
 
 
 class Flags:
@@ -52,7 +53,7 @@ SETTINGS: dict[str, Integers | Flags] = {
     "persistent_programs": Integers(0, 2**26),
     "resident": Integers(1, _LARGEST_BLOCK),
     "chunk": Integers(1, _LARGEST_BLOCK),
-    "registers": Integers(0, 255),
+    "registers": Integers(32, 255, may_be_zero=True),
 }
 """All that the generator reads of a `Schedule`, with the values that each may have."""
 

@@ -190,6 +190,7 @@ def test_the_forward_pass_keeps_its_schedule_under_autograd():
         ("OUTER", "num_warps = 3", 2, "a power of two from 1 to 32"),
         ("OUTER", "num_warps = 4.0", 2, "a power of two"),
         ("OUTER", "num_warps", 2, "a power of two"),
+        ("OUTER", "registers = 8", 2, "0, or an integer from 32 to 255"),
         ("OUTER", "runs_backwards = 1", 2, "true or false"),
         ("OUTER", "k_block = 32", 2, "it needs a contraction"),
         ("OUTER", "num_stages = 2", 2, "it needs a contraction or a loop"),
