@@ -8,7 +8,7 @@ from typing import Any
 
 from tilewright.compiler.analysis.accuracy import ACCURACY, CONTINUOUS, pinned
 from tilewright.compiler.analysis.sizes import CLASSES
-from tilewright.compiler.autodiff.annotations import BACKWARD, BY, NO_GRADIENT, OF, REVERSE_ONLY
+from tilewright.compiler.autodiff.annotations import BACKWARD, OF, REVERSE_ONLY
 from tilewright.compiler.autodiff.guards import ZERO_GRADIENT, ZERO_SLOPE
 from tilewright.compiler.autodiff.precision import NARROW
 from tilewright.compiler.diagnostics import CompileError, Span
@@ -17,6 +17,7 @@ from tilewright.compiler.ir.ops import UNSIGNED, For, Forall, Function, Structur
 from tilewright.compiler.ir.types import INDEX, ScalarType
 from tilewright.compiler.iree.signatures import DEFAULT, PACKED, WEIGHT
 from tilewright.compiler.online.narrowing import SPLIT
+from tilewright.compiler.passes.inlining import BY, NO_GRADIENT
 from tilewright.compiler.schedule.buffers import STORED
 from tilewright.compiler.schedule.graph import MERGE
 from tilewright.compiler.schedule.seal import FORMED
