@@ -47,12 +47,12 @@ _STRING, _LIST, _CHECKED_BY_ITS_READER = (
 _KNOWN: dict[str, tuple[str, Container[object]]] = {
     **{PREFIX + name: (_FORALL, values) for name, values in SETTINGS.items()},
     **dict.fromkeys((CONTINUOUS, SPLIT, MERGE, STORED, ZERO_GRADIENT, ZERO_SLOPE), (_ARITHMETIC, Flags())),
-    **dict.fromkeys((BY, BACKWARD, NO_GRADIENT, REVERSE_ONLY), (_FUNCTION, _CHECKED_BY_ITS_READER)),
+    **dict.fromkeys((BY, BACKWARD, REVERSE_ONLY), (_FUNCTION, _CHECKED_BY_ITS_READER)),
     **dict.fromkeys((DEFAULT, WEIGHT), (_ARGUMENT, _STRING)),
     PACKED: (_ARGUMENT, Flags()),
     ACCURACY: (_ARITHMETIC, _CHECKED_BY_ITS_READER),
     NARROW: (_ARITHMETIC, _Instances(ScalarType, "a scalar type")),
-    FORMED: (_FUNCTION, _STRING),
+    **dict.fromkeys((FORMED, NO_GRADIENT), (_FUNCTION, _STRING)),
     OF: (_CALL, _STRING),
     CLASSES: (_ARGUMENT, _LIST),
     UNSIGNED: (_RESULT, Flags()),
@@ -76,7 +76,7 @@ def verify_own_attribute(op: Op, name: str, at: Span | None) -> None:
         _verify(name, op.tags[name], _place_of(op), at, op.name)
     if name == ACCURACY:
         pinned(op)
-    if name in (BACKWARD, NO_GRADIENT, REVERSE_ONLY) and BY not in op.tags:
+    if name in (BACKWARD, REVERSE_ONLY) and BY not in op.tags:
         raise CompileError(f"{name} cannot apply without {BY}", at, f"add {BY} = [0], or other positions")
 
 

@@ -162,6 +162,14 @@ def test_an_edited_setting_is_obeyed_and_changes_no_result(settings, shown):
     tw.compile(edited(text, **settings)).check(*FACTORS)
 
 
+def test_a_dump_that_lost_a_stated_gradient_runs_but_refuses_a_backward_pass():
+    x = torch.randn(8)
+    kernel = tw.compile(dump(str(tw.export(lambda x: x * x.detach(), x)), x))
+    torch.testing.assert_close(kernel(x), x * x)
+    with pytest.raises(tw.Error, match="differentiate it before lowering it"):
+        kernel(x.requires_grad_()).sum().backward()
+
+
 def test_fallback_and_tuning_vary_only_what_a_script_left_open():
     compilation, planner = Compilation(MATMUL, transform=SCRIPT), Planner(target_named("sm_90"))
     assumptions = Assumptions.of(compilation.function, FACTORS)
@@ -199,7 +207,7 @@ def test_the_forward_pass_keeps_its_schedule_under_autograd():
         ("EXP", "num_warps = 4", 5, "cannot apply to math.exp"),
         ("EXP", 'acuracy = "exact"', 5, "did you mean tilewright.accuracy?"),
         ("FUNCTION", "num_warps = 4", 1, "put it on an scf.forall"),
-        ("FUNCTION", 'no_gradient = "why"', 1, "without tilewright.by"),
+        ("FUNCTION", 'reverse_only = "why"', 1, "without tilewright.by"),
         ("ARGUMENT", "clases = []", 1, "did you mean tilewright.classes?"),
         ("ARGUMENT", "classes = [[4, 4, 1]]", 1, "for each dimension"),
         ("ARGUMENT", "classes = [[4, 4, 1], [8, 8, 0]]", 1, "for each dimension"),
