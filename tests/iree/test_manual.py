@@ -38,7 +38,9 @@ def follow(tmp_path, monkeypatch, capsys):
 
 def test_from_jax(follow):
     pytest.importorskip("jax")
-    subprocess.run([sys.executable, "-c", re.search(r"```python\n(.*?)```", PAGE, re.S)[1]], check=True)
+    subprocess.run(
+        [sys.executable, "-c", re.search(r"```python\n(.*?)```", PAGE, re.S)[1]], check=True, timeout=120
+    )
     tables = follow(DISPATCHES)
     assert tables.count("2 of 2 succeeded") == 2 and "softmax" in tables
     assert "and the expected results" in follow(WHOLE)
