@@ -114,7 +114,8 @@ def test_attention_backward_skips_what_a_mask_hides():
 
 @pytest.mark.parametrize("name", ["cross_entropy_softcap", "linear_cross_entropy"])
 def test_a_label_costs_at_most_one_more_sum(name):
-    loop = report_of(BY_NAME[name]).launches[0].source.split("for step")[1]
+    lines = report_of(BY_NAME[name]).launches[0].source.splitlines()
+    loop = "\n".join(line for line in lines if line.startswith(" " * 8))
     assert loop.count("tl.sum(") == (2 if name == "linear_cross_entropy" else 1)
 
 
