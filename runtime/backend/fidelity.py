@@ -67,9 +67,10 @@ def _rule(op: Any, rules: Mapping[Any, Rule]) -> Rule | None:
 
 def _bernoulli(x: Tensor, *args: Any, **options: Any) -> Any:
     """It also stands for `bernoulli_`, as in a dropout, which draws in the order of the tensor's memory."""
-    order, callers = memory_order(x), get_current_meta().get("source_fn_stack") or [("", None)]
+    order = memory_order(x) or sorted(range(x.dim()), key=lambda d: -hint(x.stride(d)))
+    callers = get_current_meta().get("source_fn_stack") or [("", None)]
     is_as_called = getattr(callers[-1][1], "__name__", callers[-1][1]) == "bernoulli"
-    if order is None or order == sorted(order) or is_as_called:
+    if order == sorted(order) or is_as_called:
         return NotImplemented
     drawn = aten.bernoulli.p(x.permute(order), *args, **options)
     return aten.copy(x, drawn.permute([order.index(d) for d in range(x.dim())]))

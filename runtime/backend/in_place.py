@@ -44,7 +44,7 @@ def update_inputs_in_place(graph: Graph) -> None:
     for write in graph.find_nodes(op="call_function", target=aten.copy_.default):
         cache, last = write.args[:2]
         updates = []
-        while last.target in _VIEWS or last.target in _IN_PLACE:
+        while last.target in _VIEWS or last.target in _IN_PLACE or _is_through_copy(last):
             updates.append(_nested(last))
             last = last.args[0]
         if last is not cache or not updates or is_returned(updates[0][0]):
@@ -55,8 +55,25 @@ def update_inputs_in_place(graph: Graph) -> None:
                 _write(update)
 
 
+def _is_through_copy(update: Any) -> bool:
+    """Whether it copies an updated clone back, which is how `writes.py` keeps a permuted tensor's strides."""
+    if update.target is not aten.copy.default or getattr(update.args[1], "target", None) not in _IN_PLACE:
+        return False
+    whole, part = update.args[:2]
+    clone = part.args[0]
+    return (
+        clone.target is aten.clone.default
+        and clone.args[0] is whole
+        and len(part.users) == len(clone.users) == 1
+    )
+
+
 def _nested(update: Node) -> list[Node]:
     """`update`, then the update of the view that it writes back, and so on."""
+    if _is_through_copy(update):
+        updated: Any = update.args[1]
+        redirect(updated.args[0], update.all_input_nodes[0])
+        return [update, updated]
     if update.target in _VIEWS:
         whole, part, *place = update.args
         assert isinstance(part, Node)

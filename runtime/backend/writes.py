@@ -37,10 +37,22 @@ def is_written(x: Any) -> bool:
     return type(x) is FakeTensor and x.layout == torch.strided and (x.is_inference() or bool(x._version))
 
 
+def _name(node: Node) -> str:
+    """Of its function or method, without an overload's."""
+    return str(getattr(node.target, "__name__", node.target)).partition(".")[0]
+
+
+def _is_method(node: Node) -> bool:
+    """Or another spelling of one, such as `torch.index_put_(x, ...)` or `aten.tril_(x)`."""
+    if node.op != "call_function" or not node.args or not hasattr(Tensor, name := _name(node)):
+        return node.op == "call_method"
+    spellings = (getattr(owner, name, None) for owner in (torch, Tensor, torch.ops.aten))
+    return any(getattr(node.target, "overloadpacket", node.target) is each for each in spellings)
+
+
 def overloads_of(node: Node) -> list[Any]:
     """Of the ATen op that has the name of the node's function or method."""
-    name = str(getattr(node.target, "__name__", node.target))
-    packet = getattr(torch.ops.aten, name, None) if node.op.startswith("call_") else None
+    packet = getattr(torch.ops.aten, _name(node), None) if node.op.startswith("call_") else None
     is_op = isinstance(packet, torch._ops.OpOverloadPacket)
     return [getattr(packet, overload) for overload in packet.overloads()] if packet and is_op else []
 
@@ -54,13 +66,13 @@ def respell_writes(module: GraphModule) -> None:
 def _respelling(node: Node) -> tuple[Callable[..., Any], tuple[Any, ...]] | None:
     """Another function for the node, and its arguments."""
     if _writes_first_argument(node) and _expanded_dims(dynamo_example(node.all_input_nodes[0])):
-        return write_to_expanded, (getattr(node.target, "__name__", node.target), *node.args)
-    if node.op != "call_method":
+        return write_to_expanded, (_name(node), *node.args)
+    if not _is_method(node):
         return None
-    if node.target == "unfold" and is_written(dynamo_example(node)) and dynamo_example(node).dim() > 1:
+    if _name(node) == "unfold" and is_written(dynamo_example(node)) and dynamo_example(node).dim() > 1:
         return writable_windows, node.args
     if _may_lose_layout(node) and _is_permuted(dynamo_example(node)):
-        return write_through_copy, (node.target, *node.args)
+        return write_through_copy, (_name(node), *node.args)
     return None
 
 
@@ -107,10 +119,10 @@ def _is_view_index(index: Any) -> bool:
 
 
 def _writes_first_argument(node: Node) -> bool:
-    if node.op == "call_function":
-        return node.target in _ASSIGNMENTS and isinstance(node.args[0], Node)
-    name = str(node.target)
-    is_in_place = node.op == "call_method" and name.endswith("_") and not name.startswith("_")
+    if node.target in _ASSIGNMENTS:
+        return isinstance(node.args[0], Node)
+    name = _name(node)
+    is_in_place = _is_method(node) and name.endswith("_") and not name.startswith("_")
     return is_in_place and any(_writes_elements(op) for op in overloads_of(node))
 
 
@@ -127,11 +139,9 @@ def _expanded_dims(x: Any) -> list[int]:
 
 
 def _may_lose_layout(node: Node) -> bool:
-    name = str(node.target)
+    name = _name(node)
     if not name.endswith("_") or name.startswith("_") or name in _OVERWRITING:
         return False
-    if name.startswith(("index_", "scatter")) and node.all_input_nodes[0].op == "placeholder":
-        return False  # `in_place.py` writes only the new elements
     overloads = overloads_of(node)
     keeps_layout = not overloads or any(_SAME_LAYOUT.intersection(op.tags) for op in overloads)
     return name == "masked_fill_" or not keeps_layout

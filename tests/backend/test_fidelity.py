@@ -73,7 +73,15 @@ def test_a_rewritten_op_keeps_its_strides(randn, device):
     )
 
 
-@pytest.mark.parametrize("write", [lambda y: y.masked_fill_(y > 0, 1), lambda y: y.cumsum_(0)])
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda y: y.masked_fill_(y > 0, 1),
+        lambda y: y.cumsum_(0),
+        lambda y: torch.Tensor.cumsum_(y, 0),
+        lambda y: torch.ops.aten.tril_.default(y),
+    ],
+)
 def test_an_in_place_op_keeps_the_strides_of_its_tensor(randn, write):
     def function(x):
         write(y := x.t() * 2)
@@ -119,6 +127,7 @@ DRAWS = {
     "dropout": lambda x: F.dropout(x.exp(), 0.5),
     "in_place": lambda x: x.exp() * torch.empty_like(x).exponential_(),
     "transposed": lambda x: F.dropout(x.t() * 2, 0.5, inplace=True),
+    "sliced": lambda x: x * torch.ones(9, 9, device=x.device).t()[1:, 1:].bernoulli_(0.5),
     "everything": lambda x: F.dropout(x.exp(), 1.0) + torch.rand_like(x),
     "custom": lambda x: x.exp() * noise(x.detach()),
     "checkpoint": lambda x: checkpoint(F.dropout, x.exp(), use_reentrant=False) * torch.rand_like(x),

@@ -68,6 +68,17 @@ def test_a_cache_is_updated_in_place_unless_its_old_contents_are_read(randn, dev
     assert kept(graph).keys() == ({"index_put", "copy_"} if reads_old else {"index_put_"})
 
 
+@pytest.mark.parametrize("name", ["index_add_", "index_copy_"])
+def test_a_permuted_cache_is_updated_in_place_and_keeps_its_strides(randn, device, name):
+    def step(cache, at, row):
+        getattr(cache, name)(0, at, row)
+        getattr(cache, name)(0, at + 1, row * 2)
+        return cache * 2, cache.t().view(-1) + 1
+
+    graph = check(step, randn(4, 6).t(), torch.tensor([2], device=device), randn(1, 4))
+    assert kept(graph).keys() == {name}
+
+
 def test_a_copy_of_an_updated_cache_does_not_alias_it(randn, device):
     def step(cache, at, row):
         updated = cache.index_put((at,), row)
