@@ -56,7 +56,9 @@ class Plan:
     def from_json(data: dict[str, Any]) -> Plan:
         tiles = tuple((position, size) for position, size in data.get("tiles", ()))
         plain = {name: value for name, value in data.items() if name not in ("tiles", "settings")}
-        return Plan(tiles=tiles, **plain).setting(**data.get("settings", {}))
+        plan = Plan(tiles=tiles, **plain).setting(**data.get("settings", {}))
+        hash(plan)  # a TypeError, if a list or an object stands for a number
+        return plan
 
 
 def programs_of(tiles: Tiles) -> int:

@@ -253,6 +253,7 @@ def test_a_file_of_format_1_still_names_its_dispatch(tmp_path):
         ("}}\n}}", "", "not a file of plans"),
         ("resident", "residents", "not a file of plans"),
         ("num_warps", "warps", "unknown setting 'warps'"),
+        ("[0, 2]", "[0, [2]]", "not a file of plans"),
         ("[0, 2]", "[0, 0]", "not a positive integer"),
         ("[0, 2]", "[7, 2]", "other dimensions"),
     ],
