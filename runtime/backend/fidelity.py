@@ -67,7 +67,7 @@ def _rule(op: Any, rules: Mapping[Any, Rule]) -> Rule | None:
 
 def _bernoulli(x: Tensor, *args: Any, **options: Any) -> Any:
     """It also stands for `bernoulli_`, as in a dropout, which draws in the order of the tensor's memory."""
-    order = memory_order(x) or sorted(range(x.dim()), key=lambda d: -hint(x.stride(d)))
+    order = memory_order(x) or sorted(range(x.dim()), key=lambda d: -hint(x.stride()[d]))
     callers = get_current_meta().get("source_fn_stack") or [("", None)]
     is_as_called = getattr(callers[-1][1], "__name__", callers[-1][1]) == "bernoulli"
     if order == sorted(order) or is_as_called:

@@ -12,7 +12,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd.function import BackwardCFunction
 from torch.fx import Graph, Node
 from torch.fx.experimental.proxy_tensor import get_proxy_slot
-from torch.nn.parameter import UninitializedTensorMixin
+from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
@@ -40,7 +40,7 @@ class DataKept(TorchFunctionMode):
         self.name = name
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if args and isinstance(args[0], UninitializedTensorMixin):
+        if args and is_lazy(args[0]):
             help = "call it once first"
             raise CompileError(f"cannot export {self.name}, which has an uninitialised parameter", help=help)
         if function == _SET_DATA:
