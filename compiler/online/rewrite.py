@@ -15,6 +15,7 @@ from itertools import combinations
 from tilewright.compiler.analysis.bounds import is_nonnegative
 from tilewright.compiler.analysis.casts import WIDENING, only_casts
 from tilewright.compiler.analysis.contractions import contraction_of
+from tilewright.compiler.analysis.float_flow import behind, behind_moves, extreme_term, rounds, summed_term
 from tilewright.compiler.analysis.footprint import padded
 from tilewright.compiler.analysis.reductions import Combiner, scan_of, single_combiner
 from tilewright.compiler.analysis.sizes import Sizes
@@ -45,6 +46,7 @@ def make_online(
 ) -> dict[Op, Repair]:
     """Rewrites the sums of `block` over rows that `is_long` accepts."""
     repairs: dict[Op, Repair] = {}
+    shared = _narrow_under_pivots(block)
     for op in block:
         combiner = single_combiner(op)
         if not isinstance(op, Structured) or combiner is None or combiner.name != "arith.addf":
@@ -52,7 +54,7 @@ def make_online(
         # A sum over rows and columns at once may wait for a reduction of each row.
         for first in range(len(op.reduction_loops)):
             if op.is_attached:
-                rewrite = _Rewrite(op, combiner, op.reduction_loops[first:], sizes, repairs)
+                rewrite = _Rewrite(op, combiner, op.reduction_loops[first:], sizes, repairs, shared)
                 with suppress(TooComplex):
                     if is_long(op, rewrite.row.extents):
                         rewrite.run()
@@ -63,9 +65,34 @@ def make_online(
     return repairs
 
 
+def _narrow_under_pivots(block: Block) -> set[Op | None]:
+    """The ops of narrow arithmetic whose max or mean may be subtracted from it.
+
+    A sum must read these and not copy them: if one is stored it is rounded, and the copy would not be.
+    """
+    ops = [inner for outer in block for inner in outer.walk()]
+    results = [result for op in ops for result in op.results]
+    subtracted = behind_moves(operand for op in ops if op.name == "arith.subf" for operand in op.operands)
+    averaged = behind_moves(filter(None, map(summed_term, results))) & subtracted
+    return {
+        tensor.op
+        for tensor in behind([*filter(None, map(extreme_term, results)), *averaged])
+        if isinstance(tensor.op, Structured)
+        and tensor.element is not tensor.element.widened
+        and tensor.op.is_elementwise
+        and any(rounds(v) and not v.defined_by("arith.truncf") for v in behind_moves([tensor]))
+    }
+
+
 class _Rewrite:
     def __init__(
-        self, op: Structured, combiner: Combiner, reduced: list[int], sizes: Sizes, repairs: dict[Op, Repair]
+        self,
+        op: Structured,
+        combiner: Combiner,
+        reduced: list[int],
+        sizes: Sizes,
+        repairs: dict[Op, Repair],
+        shared: set[Op | None],
     ) -> None:
         self.op, self.combiner, self.sizes, self.repairs = op, combiner, sizes, repairs
         self.extents, self.reduced = sizes.extents(op), reduced
@@ -74,7 +101,10 @@ class _Rewrite:
         self.type = combiner.type.widened
         self._waits: dict[tuple[Op, int], bool] = {}
         self.terms = Terms(
-            lambda producer: self._waits_for_row(producer, _REACH) or only_casts(producer, WIDENING)
+            lambda producer: (
+                (producer not in shared and self._waits_for_row(producer, _REACH))
+                or only_casts(producer, WIDENING)
+            )
         )
         self.row = Row.of(op, reduced, self.terms, sizes)
         self.builder = Builder.before(op)

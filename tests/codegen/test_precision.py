@@ -259,3 +259,15 @@ def test_a_sum_that_a_script_computes_twice_is_zero_at_its_maximum(term, target,
     }}"""
     x, w = torch.randn(10, 700, generator=torch.Generator().manual_seed(0)).split([4, 6])
     assert run(text + TWICE, x, w, target=target, device=device).amax(-1).eq(0).all()
+
+
+@pytest.mark.parametrize("shape", [(16, 300), (1, 1500)], ids=["looped", "split"])
+def test_a_softmax_of_stored_logits_that_follow_a_statistic_sums_to_one(shape, device):
+    def softmax(x, weight):
+        exp = ((y := x / x.max(1) * weight) - y.max(1)).map("math.exp")
+        return [exp / exp.sum(1), y.sum(0)]
+
+    torch.manual_seed(0)
+    args = torch.randn(shape).bfloat16(), (torch.randn(shape) * 300).bfloat16()
+    weights, _ = run(text_of(softmax, *args), *args, target="tiny", device=device)
+    torch.testing.assert_close(weights.float().sum(1), torch.ones(shape[0]), atol=0.01, rtol=0)
