@@ -135,7 +135,10 @@ class _Count:
                         tuple(self._name(e, indices) if i is None else indices[i] for e, i in along),
                     )
         for reader in readers:
-            for position, value in enumerate(reader.all_operands() if reader.name != "tensor.dim" else ()):
+            operands = (
+                reader.all_operands() if reader.regions else reader.operands
+            )  # a repeated one counts again
+            for position, value in enumerate(operands if reader.name != "tensor.dim" else ()):
                 if value.block not in op.regions:
                     yield moved(reader, position, value)
 

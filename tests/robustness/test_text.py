@@ -3,13 +3,16 @@
 import ast
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import tilewright as tw
 from tests.support.programs import EXAMPLES, ROOT
-from tilewright.runtime import tuning
+from tilewright.compiler.schedule.planner import Planner
+from tilewright.compiler.schedule.target import Target
+from tilewright.runtime import timing, tuning
 
 SCRIPTED = EXAMPLES / "scripted_logsumexp.mlir"
 SAVED = {
@@ -68,4 +71,6 @@ def test_they_stay_text_in_an_emitted_module():
 
 def test_a_name_is_no_markup_to_the_progress_bar(monkeypatch):
     monkeypatch.setenv("FORCE_COLOR", "1")
-    assert tuning.fastest(tw.parse(NAMED).entry(), [lambda: None]) == 0
+    monkeypatch.setattr(timing, "gpu_seconds", lambda call: 1)
+    subject, planner = SimpleNamespace(dispatches=lambda _: {}, call=lambda _: list), Planner(Target())
+    assert tuning.Tuner(tw.parse(NAMED).entry(), subject, planner).run(settled=()) == planner
