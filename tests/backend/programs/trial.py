@@ -16,6 +16,8 @@ def first_difference(program, device="cpu", backend="tilewright"):
         expected, found = (outcome(f, program.arguments(call, device), device) for f in (function, compiled))
         if expected.error and re.search("grad|inplace", str(expected.error)):
             continue
+        if "writes to elements that share memory" in str(found.error):  # eager mode only warns of some
+            continue
         if problem := difference(expected, found):
             return f"{call}: {problem}"
     return None
