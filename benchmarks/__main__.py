@@ -23,10 +23,10 @@ from benchmarks.jobs import each_row
 from benchmarks.record import BadRecord, Record, Row, Run
 from benchmarks.workloads import SOFTMAX_SWEEP, STEPS, WORKLOADS, in_order
 from benchmarks.workloads.workload import Workload
-from tilewright.runtime import timing
 from tilewright.runtime.arguments import default_device
 from tilewright.runtime.compilation import DEFAULT_TARGET, known_target
-from tilewright.runtime.launch import gpu_name, is_gpu, target_of
+from tilewright.runtime.launch.launchers import gpu_name, is_gpu, target_of
+from tilewright.runtime.tuning import timing
 
 _CACHES = ("TILEWRIGHT_CACHE_DIR", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
 _SAME_IN_EVERY_SHARD = ("measured", "dry_run", "sweep", "backend", "tuned", "gpu", "torch", "triton")

@@ -16,12 +16,12 @@ from benchmarks.record import CANDIDATES, COMMITTED, OURS, ROOT, BadRecord, Reco
 from benchmarks.rows import attempt
 from benchmarks.workloads import BY_NAME
 from benchmarks.workloads.workload import Workload
-from tilewright.compiler.schedule.plan import Plan
-from tilewright.runtime import timing
-from tilewright.runtime.agreement import agree
+from tilewright.compiler.plan.plan import Plan
 from tilewright.runtime.arguments import default_device
-from tilewright.runtime.launch import gpu_name, target_of
-from tilewright.runtime.tuning import candidates_of
+from tilewright.runtime.launch.launchers import gpu_name, target_of
+from tilewright.runtime.tuning import timing
+from tilewright.runtime.tuning.agreement import agree
+from tilewright.runtime.tuning.tuner import candidates_of
 
 CLOSE = 1.05
 _SIZES: dict[str, list[tuple[int, ...]]] = {

@@ -19,11 +19,11 @@ from benchmarks import stub_driver
 from benchmarks.linalg_text import Shape, Tensor, einsum, function_text
 from benchmarks.workloads import BY_NAME
 from benchmarks.workloads.layers import rmsnorm, softmax
-from tilewright.codegen.standalone import standalone_module
+from tilewright.codegen.host.standalone import standalone_module
 from tilewright.compiler.assumptions import Assumptions
-from tilewright.compiler.schedule.target import target_named
-from tilewright.runtime import triton_api
+from tilewright.compiler.plan.target import target_named
 from tilewright.runtime.compilation import DEFAULT_TARGET, Compilation
+from tilewright.runtime.launch import triton_api
 
 Patterns = Annotated[list[str] | None, typer.Argument(help="Globs over the names of programs and rows.")]
 

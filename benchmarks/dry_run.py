@@ -10,7 +10,7 @@ from unittest import mock
 
 import torch
 
-from tilewright.runtime import timing
+from tilewright.runtime.tuning import timing
 
 
 @contextlib.contextmanager

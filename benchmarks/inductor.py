@@ -23,7 +23,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._pytree import tree_leaves
 from triton.backends.compiler import GPUTarget
 
-from tilewright.compiler.schedule.target import Target
+from tilewright.compiler.plan.target import Target
 
 _H100 = types.SimpleNamespace(
     name="NVIDIA H100 80GB HBM3",

@@ -15,9 +15,9 @@ from benchmarks.record import BACKEND, COMPILE, OURS, Row
 from benchmarks.speedups import BASELINES
 from benchmarks.turns import TURNS
 from benchmarks.workloads.workload import Expectation, Function, Problem, Workload
-from tilewright.runtime import timing
 from tilewright.runtime.kernel import Kernel
-from tilewright.runtime.launch import target_of
+from tilewright.runtime.launch.launchers import target_of
+from tilewright.runtime.tuning import timing
 
 _Figures = TypeVar("_Figures")
 _REASON_LENGTH = 160

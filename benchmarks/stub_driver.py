@@ -14,7 +14,7 @@ import torch
 import triton
 from triton.backends.nvidia import driver as nvidia
 
-from tilewright.runtime import launch
+from tilewright.runtime.launch import launchers
 
 
 def install(folder: Path) -> ctypes.CDLL:
@@ -38,5 +38,5 @@ def install(folder: Path) -> ctypes.CDLL:
     driver.get_current_stream = lambda device: 0
     driver.get_device_capability = lambda device: (9, 0)
     triton.runtime.driver.set_active(driver)
-    launch.LAUNCHERS["cpu"] = launch.GpuLauncher
+    launchers.LAUNCHERS["cpu"] = launchers.GpuLauncher
     return stub

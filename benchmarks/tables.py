@@ -17,7 +17,7 @@ from benchmarks.speedups import (
     speedup,
 )
 from benchmarks.workloads import in_order
-from tilewright.runtime.report_text import format_bytes
+from tilewright.runtime.explain.report_text import format_bytes
 
 Columns = Mapping[str, Callable[[Row], object]]
 """A cell whose figure is missing raises KeyError, and is left blank."""

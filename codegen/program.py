@@ -6,14 +6,15 @@ import re
 from dataclasses import dataclass
 from functools import cached_property
 
-from tilewright.codegen import device_functions
-from tilewright.codegen.host import HostFunction, Stride
-from tilewright.codegen.kernel import Surroundings, TritonKernel, emit_kernel
-from tilewright.codegen.names import Identifiers, hint_for, position_of
-from tilewright.codegen.precision import precision_of
-from tilewright.codegen.roles import Roles
-from tilewright.codegen.signature import Layout
+from tilewright.codegen.host.function import HostFunction, Stride
+from tilewright.codegen.kernel.emitter import Surroundings, TritonKernel, emit_kernel
+from tilewright.codegen.kernel.precision import precision_of
+from tilewright.codegen.kernel.roles import Roles
+from tilewright.codegen.kernel.signature import Layout
+from tilewright.codegen.triton import device_functions
+from tilewright.codegen.triton.names import Identifiers, hint_for, position_of
 from tilewright.compiler.analysis.sizes import Shape, SizeClass, Sizes
+from tilewright.compiler.apply.dispatches import Dispatch
 from tilewright.compiler.assumptions import ArgumentClass
 from tilewright.compiler.diagnostics import Span
 from tilewright.compiler.ir.affine import Expr, Var, as_expr
@@ -21,8 +22,7 @@ from tilewright.compiler.ir.attributes import Dense
 from tilewright.compiler.ir.core import Value
 from tilewright.compiler.ir.ops import Forall
 from tilewright.compiler.pipeline import Lowered
-from tilewright.compiler.schedule.dispatches import Dispatch
-from tilewright.compiler.schedule.work import Work
+from tilewright.compiler.plan.work import Work
 
 
 @dataclass(frozen=True)

@@ -8,20 +8,20 @@ from typing import Any
 
 from tilewright.compiler.analysis.accuracy import ACCURACY, CONTINUOUS, pinned
 from tilewright.compiler.analysis.sizes import CLASSES
+from tilewright.compiler.apply.seal import FORMED
 from tilewright.compiler.autodiff.annotations import BACKWARD, OF, REVERSE_ONLY
 from tilewright.compiler.autodiff.guards import ZERO_GRADIENT, ZERO_SLOPE
 from tilewright.compiler.autodiff.precision import NARROW
+from tilewright.compiler.bufferize.buffers import STORED
 from tilewright.compiler.diagnostics import CompileError, Span
 from tilewright.compiler.ir.core import Op, Value
 from tilewright.compiler.ir.ops import UNSIGNED, For, Forall, Function, Structured
 from tilewright.compiler.ir.types import INDEX, ScalarType
 from tilewright.compiler.iree.signatures import DEFAULT, PACKED, WEIGHT
-from tilewright.compiler.online.narrowing import SPLIT
-from tilewright.compiler.passes.inlining import BY, NO_GRADIENT
-from tilewright.compiler.schedule.buffers import STORED
-from tilewright.compiler.schedule.graph import MERGE
-from tilewright.compiler.schedule.seal import FORMED
-from tilewright.compiler.schedule.settings import PREFIX, SETTINGS, Flags, inapplicable, plain, settings_of
+from tilewright.compiler.normalize.inlining import BY, NO_GRADIENT
+from tilewright.compiler.plan.fusion.graph import MERGE
+from tilewright.compiler.plan.settings import PREFIX, SETTINGS, Flags, inapplicable, plain, settings_of
+from tilewright.compiler.prepare.narrowing import SPLIT
 
 _FORALL, _FUNCTION, _CALL = "an scf.forall", "a function", "a call"
 _ARITHMETIC, _ARGUMENT, _RESULT = "an op that computes", "a function's argument", "a function's result"

@@ -7,39 +7,39 @@ from dataclasses import dataclass, field, replace
 
 from tilewright.compiler.analysis.accuracy import pinned
 from tilewright.compiler.analysis.sizes import Sizes
+from tilewright.compiler.apply.dispatches import Dispatch, form_dispatches, remove_dead, written_dispatches
+from tilewright.compiler.apply.seal import take_seal
 from tilewright.compiler.assumptions import Assumptions
+from tilewright.compiler.bufferize.buffers import assign_buffers
+from tilewright.compiler.bufferize.long_code import cut_long_code
 from tilewright.compiler.diagnostics import CompileError, Refusal
 from tilewright.compiler.ir.affine import Expr
 from tilewright.compiler.ir.core import Block
 from tilewright.compiler.ir.ops import Function, Structured
 from tilewright.compiler.ir.types import F8E4M3FN
-from tilewright.compiler.online.concats import split_at_concats
-from tilewright.compiler.online.gathers import sum_instead_of_gathering
-from tilewright.compiler.online.masking import simplify_masking
-from tilewright.compiler.online.maxima import simplify_maxima
-from tilewright.compiler.online.narrowing import narrow_contractions
+from tilewright.compiler.normalize.canonicalize import canonicalize
+from tilewright.compiler.normalize.normal_form import NORMALIZE, fuse, simplify_generics
 from tilewright.compiler.online.products import widen_products
 from tilewright.compiler.online.recomputing import recompute_products
 from tilewright.compiler.online.rewrite import make_online
-from tilewright.compiler.passes.canonicalize import canonicalize
-from tilewright.compiler.passes.normalize import NORMALIZE, fuse, simplify_generics
-from tilewright.compiler.schedule.buffers import assign_buffers
-from tilewright.compiler.schedule.dispatches import Dispatch, form_dispatches, remove_dead, written_dispatches
-from tilewright.compiler.schedule.flattening import flatten, flatten_short_rows
-from tilewright.compiler.schedule.foralls import detach_shared_outs, serialize_unbounded
-from tilewright.compiler.schedule.groups import Setting
-from tilewright.compiler.schedule.long_code import cut_long_code
-from tilewright.compiler.schedule.loops import move_loops_to_kernels
-from tilewright.compiler.schedule.padding import pad_contractions
-from tilewright.compiler.schedule.placement import host_blocks, place_scalars
-from tilewright.compiler.schedule.planner import Planner
-from tilewright.compiler.schedule.repeated_sums import settle_repeated_sums
-from tilewright.compiler.schedule.rounding import round_across_boundaries, round_before_steps
-from tilewright.compiler.schedule.scans import split_scans
-from tilewright.compiler.schedule.seal import take_seal
-from tilewright.compiler.schedule.selections import split_selections
-from tilewright.compiler.schedule.target import Target
-from tilewright.compiler.schedule.tiles import is_long
+from tilewright.compiler.plan.default_plans import is_long
+from tilewright.compiler.plan.fusion.group import Setting
+from tilewright.compiler.plan.planner import Planner
+from tilewright.compiler.plan.target import Target
+from tilewright.compiler.prepare.concats import split_at_concats
+from tilewright.compiler.prepare.flattening import flatten, flatten_short_rows
+from tilewright.compiler.prepare.foralls import detach_shared_outs, serialize_unbounded
+from tilewright.compiler.prepare.gathers import sum_instead_of_gathering
+from tilewright.compiler.prepare.loops import move_loops_to_kernels
+from tilewright.compiler.prepare.masking import simplify_masking
+from tilewright.compiler.prepare.maxima import simplify_maxima
+from tilewright.compiler.prepare.narrowing import narrow_contractions
+from tilewright.compiler.prepare.padding import pad_contractions
+from tilewright.compiler.prepare.placement import host_blocks, place_scalars
+from tilewright.compiler.prepare.repeated_sums import settle_repeated_sums
+from tilewright.compiler.prepare.rounding import round_across_boundaries, round_before_steps
+from tilewright.compiler.prepare.split_arg_reductions import split_selections
+from tilewright.compiler.prepare.split_scans import split_scans
 
 AfterPass = Callable[[str, Function], None]
 

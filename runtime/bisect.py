@@ -9,9 +9,9 @@ from tilewright.compiler.diagnostics import Error
 from tilewright.compiler.ir.ops import Function
 from tilewright.compiler.syntax.printer import print_op
 from tilewright.runtime.arguments import checked_arguments, device_of
-from tilewright.runtime.compare import Expected
 from tilewright.runtime.kernel import Kernel
 from tilewright.runtime.reference import evaluate
+from tilewright.runtime.reference.compare import Expected
 
 
 def bisect(kernel: Kernel, args: Sequence[Any], passed: Callable[[str], None]) -> None:

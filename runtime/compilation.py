@@ -17,14 +17,14 @@ from tilewright.compiler.diagnostics import CompileError, Source, located
 from tilewright.compiler.ir.core import Block, Op
 from tilewright.compiler.ir.ops import Function
 from tilewright.compiler.pipeline import AfterPass, Lowered, lower
-from tilewright.compiler.schedule.placement import host_blocks
-from tilewright.compiler.schedule.planner import Planner
-from tilewright.compiler.schedule.settings import erase_settings, settings_of
-from tilewright.compiler.schedule.target import Target, target_named
+from tilewright.compiler.plan.planner import Planner
+from tilewright.compiler.plan.settings import erase_settings, settings_of
+from tilewright.compiler.plan.target import Target, target_named
+from tilewright.compiler.prepare.placement import host_blocks
 from tilewright.compiler.syntax.module import Module
 from tilewright.compiler.syntax.printer import print_op
 from tilewright.compiler.transform.interpreter import apply_transforms
-from tilewright.runtime.cache import digest
+from tilewright.runtime.caching.cache import digest
 from tilewright.runtime.sources import SourceLike, read_module, read_source
 
 DEFAULT_TARGET = "sm_90"  # where no GPU is in use
@@ -35,7 +35,7 @@ def known_target(name: str) -> Target:
     """The target of that name, if Triton can compile for it. Only an unusual one loads Triton to ask."""
     target = target_named(name)
     if target.arch not in _ALWAYS_KNOWN:
-        from tilewright.runtime.triton_api import require_known
+        from tilewright.runtime.launch.triton_api import require_known
 
         require_known(target)
     return target

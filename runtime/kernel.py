@@ -15,8 +15,8 @@ from tilewright.compiler.analysis.axes import Axis, axis_through
 from tilewright.compiler.assumptions import Assumptions
 from tilewright.compiler.ir.ops import Function
 from tilewright.compiler.ir.types import I1, INDEX
-from tilewright.compiler.schedule.planner import Planner
-from tilewright.compiler.schedule.target import Target
+from tilewright.compiler.plan.planner import Planner
+from tilewright.compiler.plan.target import Target
 from tilewright.runtime.arguments import (
     as_unsigned,
     checked_arguments,
@@ -25,19 +25,19 @@ from tilewright.runtime.arguments import (
     device_of,
     has_memory,
 )
-from tilewright.runtime.autograd import Gradient, differentiated
-from tilewright.runtime.compare import Expected
 from tilewright.runtime.compilation import Compilation, known_target
-from tilewright.runtime.launch import Host, target_of
-from tilewright.runtime.op_names import op_name
-from tilewright.runtime.operators import offer, operator_named
-from tilewright.runtime.plan_files import PlanFile
+from tilewright.runtime.explain.report import Report, explain, kernel_calls
+from tilewright.runtime.launch.dry_run import Rehearsal
+from tilewright.runtime.launch.launchers import Host, target_of
+from tilewright.runtime.launch.triton_api import KernelCall
+from tilewright.runtime.launch.warm_calls import WarmCalls, allows_tf32
 from tilewright.runtime.reference import evaluate
-from tilewright.runtime.rehearsal import Rehearsal
-from tilewright.runtime.report import Report, explain, kernel_calls
-from tilewright.runtime.triton_api import KernelCall
-from tilewright.runtime.variants import Request, Trials, Variants
-from tilewright.runtime.warm_calls import WarmCalls, allows_tf32
+from tilewright.runtime.reference.compare import Expected
+from tilewright.runtime.torch_op.autograd import Gradient, differentiated
+from tilewright.runtime.torch_op.op_names import op_name
+from tilewright.runtime.torch_op.operators import offer, operator_named
+from tilewright.runtime.tuning.plan_files import PlanFile
+from tilewright.runtime.tuning.variants import Request, Trials, Variants
 
 
 def _is_tracing() -> bool:
@@ -145,7 +145,7 @@ class Kernel:
     def recorded(self, args: Sequence[Any]) -> Sequence[Any] | None:
         """The results of a call that is sharded, or that autograd must see. None for any other."""
         if _is_sharded(args):
-            from tilewright.runtime.sharding import call_sharded
+            from tilewright.runtime.torch_op.sharding import call_sharded
 
             return call_sharded(self, checked_arguments(self.function, args, runs=False, traced=True))
         if not (by := differentiated(args)):

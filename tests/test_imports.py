@@ -37,7 +37,7 @@ def imports(paths):
 
 
 def test_no_modules_import_each_other(imports):
-    assert "tilewright.runtime.sharding" in imports["tilewright.runtime.kernel"]  # within a method
+    assert "tilewright.runtime.torch_op.sharding" in imports["tilewright.runtime.kernel"]  # within a method
     try:
         TopologicalSorter(imports).prepare()
     except CycleError as error:

@@ -57,7 +57,7 @@ def compile(
     compilation = Compilation(str(source) if isinstance(source, Module) else source, entry, transform)
 
     from tilewright.runtime.kernel import Kernel  # last, so that bad text is refused before torch loads
-    from tilewright.runtime.plan_files import PlanFile
+    from tilewright.runtime.tuning.plan_files import PlanFile
 
     return Kernel(compilation, model, tune, None if plans is None else PlanFile(plans, may_be_new=tune))
 

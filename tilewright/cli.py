@@ -193,11 +193,11 @@ def emit(
     output: Output = None,
 ) -> None:
     """Write a Python module that needs only torch and triton."""
-    from tilewright.codegen.standalone import standalone_module
+    from tilewright.codegen.host.standalone import standalone_module
     from tilewright.compiler.assumptions import Assumptions
-    from tilewright.compiler.schedule.planner import Planner
+    from tilewright.compiler.plan.planner import Planner
     from tilewright.runtime.compilation import DEFAULT_TARGET, Compilation, known_target
-    from tilewright.runtime.plan_files import PlanFile
+    from tilewright.runtime.tuning.plan_files import PlanFile
 
     model = known_target(target or DEFAULT_TARGET)
     saved = PlanFile(plans, may_be_new=tune) if plans else None
@@ -261,7 +261,7 @@ def bench(
     job = Job(inputs or (), parameters or (), target, read_script(transform), tune, plans)
     is_survey = _is_survey(files, as_table)
     if is_survey:
-        from tilewright.runtime import timing
+        from tilewright.runtime.tuning import timing
 
         timing.require_gpu()
         rows = survey(files, entry, partial(job.bench_row, has_peer=peer))

@@ -20,7 +20,7 @@ from tilewright.compiler.ir.literals import to_bytes
 from tilewright.compiler.ir.ops import Function, Structured
 from tilewright.compiler.ir.types import I1, SCALAR_TYPES, ScalarType
 from tilewright.compiler.iree.signatures import DEFAULT, DEFAULT_SIZE, ELIDED, PACKED, weights_of
-from tilewright.compiler.passes.lowering.scatters import window_operands
+from tilewright.compiler.normalize.lowering.scatters import window_operands
 from tilewright.compiler.syntax.tree import shorten
 from tilewright.parameters import load_parameter
 from tilewright.runtime.arguments import checked_arguments, checked_scalar, torch_dtype

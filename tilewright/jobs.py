@@ -20,8 +20,8 @@ from tilewright.survey import Columns, Row, one_line
 if TYPE_CHECKING:
     import torch
 
+    from tilewright.runtime.explain.report import Report
     from tilewright.runtime.kernel import Kernel
-    from tilewright.runtime.report import Report
 
 
 @dataclass(frozen=True)
@@ -116,7 +116,7 @@ class Job:
 
     @cached_property
     def _bandwidth(self) -> float:
-        from tilewright.runtime import timing
+        from tilewright.runtime.tuning import timing
 
         return timing.copy_bandwidth()
 
@@ -124,7 +124,7 @@ class Job:
         kernel = self._compile(source, entry)
 
         from tilewright.peer import compiled_peer
-        from tilewright.runtime import timing
+        from tilewright.runtime.tuning import timing
 
         timing.require_gpu()
         args = self._arguments(kernel, _running_device(cpu=False))
@@ -161,7 +161,7 @@ def planning_device(tune: bool) -> torch.device:
 
 
 def _bytes(count: int) -> str:
-    from tilewright.runtime.report_text import format_bytes
+    from tilewright.runtime.explain.report_text import format_bytes
 
     return format_bytes(count)
 

@@ -8,16 +8,16 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from tilewright.compiler.apply.seal import seal
 from tilewright.compiler.assumptions import Assumptions, assert_declared
 from tilewright.compiler.collector import collector_paused
 from tilewright.compiler.diagnostics import Error, Source, located
 from tilewright.compiler.ir.ops import Function
-from tilewright.compiler.passes.inlining import inline_calls
-from tilewright.compiler.passes.registry import PASSES
+from tilewright.compiler.normalize.inlining import inline_calls
 from tilewright.compiler.pipeline import STAGES, AfterPass, lower
-from tilewright.compiler.schedule.planner import Planner
-from tilewright.compiler.schedule.seal import seal
-from tilewright.compiler.schedule.target import Target
+from tilewright.compiler.plan.planner import Planner
+from tilewright.compiler.plan.target import Target
+from tilewright.compiler.registry import PASSES
 from tilewright.compiler.syntax.module import Module, callees_of
 from tilewright.compiler.syntax.parser import SPLIT
 from tilewright.compiler.transform.interpreter import apply_transforms

@@ -20,9 +20,9 @@ from tilewright.compiler.ir.attributes import Dense
 from tilewright.compiler.ir.core import Index, Op, Value
 from tilewright.compiler.ir.ops import Slice, Structured
 from tilewright.compiler.ir.scalar_ops import SCALAR_OPS, fold, row_of
-from tilewright.compiler.passes.canonicalize import canonicalize
-from tilewright.compiler.passes.inlining import inline_calls
-from tilewright.compiler.passes.lower import lower
+from tilewright.compiler.normalize.canonicalize import canonicalize
+from tilewright.compiler.normalize.inlining import inline_calls
+from tilewright.compiler.normalize.lower import lower
 from tilewright.runtime.arguments import checked_arguments, device_of, torch_dtype
 from tilewright.runtime.kernel import Kernel
 from tilewright.runtime.reference.arithmetic import apply, combine

@@ -13,7 +13,7 @@ from rich.table import Column, Table
 from tilewright.compiler.ir.ops import Function
 from tilewright.inputs import describe
 from tilewright.runtime.arguments import default_device
-from tilewright.runtime.timing import Timing
+from tilewright.runtime.tuning.timing import Timing
 
 _VALUES_SHOWN = 8
 

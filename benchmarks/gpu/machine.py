@@ -9,7 +9,7 @@ from benchmarks.candidates import SHAPES
 from benchmarks.record import software
 from benchmarks.workloads import BY_NAME
 from tilewright.runtime.arguments import default_device
-from tilewright.runtime.launch import gpu_name, target_of
+from tilewright.runtime.launch.launchers import gpu_name, target_of
 
 
 def main() -> None:

@@ -32,8 +32,8 @@ from tilewright.compiler.ir.builder import Builder
 from tilewright.compiler.ir.core import Op, Value
 from tilewright.compiler.ir.ops import CUSTOM_GRADIENT, Function, constant_of
 from tilewright.compiler.ir.scalar_ops import SCALAR_OPS
-from tilewright.compiler.passes.inlining import BY, NO_GRADIENT, inline_calls
-from tilewright.compiler.passes.normalize import normalize
+from tilewright.compiler.normalize.inlining import BY, NO_GRADIENT, inline_calls
+from tilewright.compiler.normalize.normal_form import normalize
 from tilewright.compiler.syntax.attributes import SymbolRef
 from tilewright.compiler.syntax.module import Module, callees_of, calls_in, lookup
 from tilewright.compiler.syntax.writer import quoted

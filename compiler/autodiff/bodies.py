@@ -13,9 +13,9 @@ from tilewright.compiler.ir.builder import Builder
 from tilewright.compiler.ir.core import Block, Op, Value
 from tilewright.compiler.ir.ops import CUSTOM_GRADIENT, PARALLEL, REDUCTION, Structured
 from tilewright.compiler.ir.scalar_ops import SCALAR_OPS
-from tilewright.compiler.online.narrowing import SPLIT
-from tilewright.compiler.passes.bodies import may_trap
-from tilewright.compiler.passes.draft import unsized_loops
+from tilewright.compiler.prepare.narrowing import SPLIT
+from tilewright.compiler.rewrite.bodies import may_trap
+from tilewright.compiler.rewrite.draft import unsized_loops
 
 Seed = tuple[Value, Callable[["Point"], Number]]
 """A value of a body, and how to find its gradient at one iteration."""

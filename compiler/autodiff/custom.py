@@ -20,8 +20,8 @@ from tilewright.compiler.ir.builder import Builder
 from tilewright.compiler.ir.core import Op, Value
 from tilewright.compiler.ir.ops import CUSTOM_GRADIENT, Function, Structured, constant_of, has_effects
 from tilewright.compiler.ir.scalar_ops import SCALAR_OPS
-from tilewright.compiler.passes.bodies import inline_block
-from tilewright.compiler.passes.inlining import inline_calls
+from tilewright.compiler.normalize.inlining import inline_calls
+from tilewright.compiler.rewrite.bodies import inline_block
 
 
 @dataclass(frozen=True)

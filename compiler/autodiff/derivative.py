@@ -16,15 +16,15 @@ from tilewright.compiler.autodiff.generics import reverse_generic
 from tilewright.compiler.autodiff.guards import tag_guarded_ops, untag_guarded_ops
 from tilewright.compiler.autodiff.masked_rows import guard_masked_rows
 from tilewright.compiler.autodiff.precision import settle_precision
-from tilewright.compiler.autodiff.saving import costly_values
+from tilewright.compiler.autodiff.rematerialization import costly_values
 from tilewright.compiler.autodiff.sweep import Rule, Sweep
 from tilewright.compiler.autodiff.symmetries import Homogeneity, homogeneities, stabilisers
 from tilewright.compiler.ir.builder import Builder
 from tilewright.compiler.ir.core import Op, Value
 from tilewright.compiler.ir.ops import Function
-from tilewright.compiler.passes.canonicalize import canonicalize
-from tilewright.compiler.passes.inlining import BY
-from tilewright.compiler.schedule.rounding import round_before_steps
+from tilewright.compiler.normalize.canonicalize import canonicalize
+from tilewright.compiler.normalize.inlining import BY
+from tilewright.compiler.prepare.rounding import round_before_steps
 from tilewright.compiler.syntax.module import callees_of
 
 _RULES: dict[str, Rule] = {

@@ -17,7 +17,7 @@ from tilewright.compiler.ir.literals import round_to
 from tilewright.compiler.ir.scalar_ops import SCALAR_OPS
 from tilewright.compiler.ir.scalar_table import FLAT, templates
 from tilewright.compiler.ir.types import ScalarType
-from tilewright.compiler.online.repairs import as_float
+from tilewright.compiler.online.rescaling import as_float
 
 
 class NoDerivative(CompileError):

@@ -16,7 +16,7 @@ from tilewright.compiler.analysis.float_ranges import float_range
 from tilewright.compiler.analysis.reductions import single_combiner
 from tilewright.compiler.autodiff.activity import reached_from
 from tilewright.compiler.autodiff.custom import Custom, custom_of
-from tilewright.compiler.autodiff.saving import attentions
+from tilewright.compiler.autodiff.rematerialization import attentions
 from tilewright.compiler.ir.core import Op, Value
 from tilewright.compiler.ir.ops import CUSTOM_GRADIENT, Function, Structured, constant_of
 from tilewright.compiler.ir.scalar_ops import SCALAR_OPS

@@ -15,7 +15,7 @@ from tilewright.compiler.autodiff.formulas import Number
 from tilewright.compiler.ir.builder import Builder
 from tilewright.compiler.ir.core import Block, Value
 from tilewright.compiler.ir.ops import Structured, constant_of
-from tilewright.compiler.passes.bodies import recompute
+from tilewright.compiler.rewrite.bodies import recompute
 
 
 def guard_masked_rows(block: Block, stabilisers: Iterable[Value]) -> None:

@@ -6,16 +6,16 @@ from functools import partial
 
 from tilewright.compiler.analysis.contractions import contraction_of
 from tilewright.compiler.analysis.sizes import Sizes
-from tilewright.compiler.autodiff.saving import attentions, costly_values
+from tilewright.compiler.autodiff.rematerialization import attentions, costly_values
 from tilewright.compiler.autodiff.symmetries import homogeneities
 from tilewright.compiler.autodiff.widening import is_narrow, narrow_factor_type, widen
 from tilewright.compiler.ir.builder import Builder
 from tilewright.compiler.ir.core import Op, Value
 from tilewright.compiler.ir.ops import Function, Structured, constant_of
 from tilewright.compiler.ir.types import BF16, F16, ScalarType
-from tilewright.compiler.online.narrowing import SPLIT, is_rounded_after, narrow_contractions, returns_to
-from tilewright.compiler.online.repairs import as_float
-from tilewright.compiler.passes.normalize import fuse, simplify_generics
+from tilewright.compiler.normalize.normal_form import fuse, simplify_generics
+from tilewright.compiler.online.rescaling import as_float
+from tilewright.compiler.prepare.narrowing import SPLIT, is_rounded_after, narrow_contractions, returns_to
 
 NARROW = "tilewright.narrow"
 """Tags a contraction whose gradient has that type in the program, so the backward ones use tensor cores."""

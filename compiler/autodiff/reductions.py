@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
+from tilewright.compiler.analysis.arg_reductions import selection_of
 from tilewright.compiler.analysis.bounds import upper_bound
 from tilewright.compiler.analysis.reductions import combiner_of
-from tilewright.compiler.analysis.selections import selection_of
 from tilewright.compiler.autodiff.bodies import Point, Seed, seed_of_term
 from tilewright.compiler.autodiff.formulas import Number, where
 from tilewright.compiler.autodiff.scans import running_sum
@@ -16,7 +16,7 @@ from tilewright.compiler.ir.affine import linearize, product
 from tilewright.compiler.ir.core import Value
 from tilewright.compiler.ir.ops import Structured
 from tilewright.compiler.ir.types import I8, I32, I64
-from tilewright.compiler.online.pivots import fill_of
+from tilewright.compiler.online.statistics import fill_of
 
 _SKIPPING_NAN = {"arith.maximumf": "arith.maxnumf", "arith.minimumf": "arith.minnumf"}
 

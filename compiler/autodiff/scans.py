@@ -14,7 +14,7 @@ from tilewright.compiler.ir.affine import AffineMap
 from tilewright.compiler.ir.builder import Builder
 from tilewright.compiler.ir.core import Value
 from tilewright.compiler.ir.ops import PARALLEL, Structured
-from tilewright.compiler.passes.draft import Draft, Output
+from tilewright.compiler.rewrite.draft import Draft, Output
 
 
 def running_sum(sweep: Sweep, op: Structured, steps: int, gradient: Value) -> Seed | None:

@@ -9,8 +9,8 @@ from tilewright.compiler.autodiff.sweep import Gradients, Rule, Sweep
 from tilewright.compiler.ir.builder import Builder
 from tilewright.compiler.ir.core import Op, Value
 from tilewright.compiler.ir.types import I64
-from tilewright.compiler.passes.lowering.scatters import window_dims
-from tilewright.compiler.passes.views import as_index
+from tilewright.compiler.normalize.lowering.scatters import window_dims
+from tilewright.compiler.rewrite.views import as_index
 
 
 def is_linear_scatter(op: Op) -> bool:

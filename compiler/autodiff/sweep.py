@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 from tilewright.compiler.analysis.sizes import Sizes
 from tilewright.compiler.autodiff.formulas import no_derivative
 from tilewright.compiler.autodiff.symmetries import Homogeneity
+from tilewright.compiler.bufferize.buffers import converted, empty_like
 from tilewright.compiler.ir.affine import Expr
 from tilewright.compiler.ir.builder import Builder
 from tilewright.compiler.ir.core import Index, Op, Value
 from tilewright.compiler.ir.ops import Slice
 from tilewright.compiler.ir.types import ScalarType
-from tilewright.compiler.schedule.buffers import converted, empty_like
 
 Gradients = Sequence[Value | None]
 """Of an op's results. A gradient has its value's shape, and the `widened` element type."""

@@ -20,7 +20,7 @@ from tilewright.compiler.analysis.sizes import Sizes
 from tilewright.compiler.ir.core import Op, Value
 from tilewright.compiler.ir.ops import Function, Structured, constant_of, counted_loops
 from tilewright.compiler.online.denominators import is_softmax_sum
-from tilewright.compiler.online.pivots import fill_of
+from tilewright.compiler.online.statistics import fill_of
 
 _MAXIMA, _MINIMA = ("arith.maximumf", "arith.maxnumf"), ("arith.minimumf", "arith.minnumf")
 _EXTREMA = (*_MAXIMA, *_MINIMA)

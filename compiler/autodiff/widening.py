@@ -12,13 +12,13 @@ from collections.abc import Collection, Iterable
 from tilewright.compiler.analysis.contractions import contraction_of
 from tilewright.compiler.analysis.reductions import single_combiner
 from tilewright.compiler.analysis.sizes import Sizes
+from tilewright.compiler.bufferize.buffers import converted, empty_like
 from tilewright.compiler.ir.builder import Builder
 from tilewright.compiler.ir.core import Block, Op, Value
 from tilewright.compiler.ir.ops import Forall, Function, Loop, Structured
 from tilewright.compiler.ir.scalar_ops import SCALAR_OPS
 from tilewright.compiler.ir.types import BF16, F16, F32, ScalarType, TensorType
-from tilewright.compiler.online.repairs import as_float
-from tilewright.compiler.schedule.buffers import converted, empty_like
+from tilewright.compiler.online.rescaling import as_float
 
 _ROUNDING = ("arith.truncf", "arith.sitofp", "arith.uitofp")
 _AS_DECLARED = ("arith.bitcast", "tm_tensor.scatter")  # their operands keep their types

@@ -3,7 +3,7 @@
 A row spells its op in three languages, as templates over the operands `{0}`, `{1}`, `{2}`:
 
     torch    for the reference; bare function names are those of `runtime/reference/arithmetic.py`
-    triton   for kernels; bare function names are those of `codegen/device_functions.py`
+    triton   for kernels; bare function names are those of `codegen/triton/device_functions.py`
     python   for constant folding and the host function, on unbounded ints and on doubles
 
 `{source}` and `{to}` are the dtypes of the first operand and of the result, and `{tiny}` is the operand's

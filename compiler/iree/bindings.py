@@ -14,7 +14,7 @@ from tilewright.compiler.ir.ops import Function, Slice, constant_of, has_effects
 from tilewright.compiler.ir.types import INDEX
 from tilewright.compiler.iree.buffers import Buffers, undefined_contents
 from tilewright.compiler.iree.signatures import DEFAULT, DEFAULT_SIZE, add_argument, remove_argument
-from tilewright.compiler.passes.canonicalize import canonicalize
+from tilewright.compiler.normalize.canonicalize import canonicalize
 
 BINDING = "iree.binding"  # [sizes] {number, offset, access}
 PUSH_CONSTANT = "iree.push_constant"  # {ordinal}

@@ -16,7 +16,7 @@ from tilewright.compiler.analysis.terms import ELEMENT, Term, Terms, TooComplex
 from tilewright.compiler.ir.affine import Expr, dim
 from tilewright.compiler.ir.core import Value
 from tilewright.compiler.ir.ops import Structured
-from tilewright.compiler.online.pivots import MAXIMA, guarded, producer_of, start_of, unscaled
+from tilewright.compiler.online.statistics import MAXIMA, guarded, producer_of, start_of, unscaled
 
 _EXPONENTIALS = ("math.exp", "math.exp2")
 _FIRST_OWN_LOOP = 64  # the loops that a reduction runs over are numbered from here, past any op's

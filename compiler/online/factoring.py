@@ -14,7 +14,7 @@ from tilewright.compiler.analysis.sizes import Sizes
 from tilewright.compiler.analysis.terms import Term, Terms
 from tilewright.compiler.ir.types import F16, I1
 from tilewright.compiler.online.denominators import Denominators
-from tilewright.compiler.online.pivots import unscaled, unwidened
+from tilewright.compiler.online.statistics import unscaled, unwidened
 
 _MAX_PRODUCTS = 8
 _MOST_GAIN = 16  # of what scales a finished sum, and with it the error of the weights that underflowed

@@ -10,7 +10,7 @@ from tilewright.compiler.analysis.sizes import Sizes
 from tilewright.compiler.ir.builder import Builder
 from tilewright.compiler.ir.core import Block, Op, Value
 from tilewright.compiler.ir.types import F32
-from tilewright.compiler.online.repairs import as_float
+from tilewright.compiler.online.rescaling import as_float
 
 
 def widen_products(block: Block, sizes: Sizes) -> bool:

@@ -14,7 +14,7 @@ from tilewright.compiler.analysis.sizes import Sizes
 from tilewright.compiler.ir.builder import Builder
 from tilewright.compiler.ir.core import Block, Op, Value
 from tilewright.compiler.ir.ops import Structured
-from tilewright.compiler.online.repairs import Repair
+from tilewright.compiler.online.rescaling import Repair
 
 _GROWTH = 2  # of a product over its operands, from which computing it again beats reading it
 

@@ -25,17 +25,17 @@ from tilewright.compiler.ir.builder import Builder
 from tilewright.compiler.ir.core import Block, Op, Value
 from tilewright.compiler.ir.ops import Structured
 from tilewright.compiler.ir.types import F16, I1, I64
+from tilewright.compiler.normalize.cleanup import differ_only_in_init
 from tilewright.compiler.online.factoring import Factoring, Product, Unfactorable, is_flag
-from tilewright.compiler.online.narrowing import (
+from tilewright.compiler.online.rescaling import Repair
+from tilewright.compiler.online.statistics import MAXIMA, Row, guarded, start_of, unwidened
+from tilewright.compiler.prepare.narrowing import (
     SPLIT,
     is_scaled_and_rounded,
     narrow_type,
     returns_to,
     split_factors,
 )
-from tilewright.compiler.online.pivots import MAXIMA, Row, guarded, start_of, unwidened
-from tilewright.compiler.online.repairs import Repair
-from tilewright.compiler.passes.cleanup import differ_only_in_init
 
 _REACH = 12  # ops between a reduction and one that depends on it
 _LONGEST_ROW = 2**32  # that a sum has headroom for

@@ -20,8 +20,8 @@ from tilewright.compiler.ir.builder import Builder, static_shape
 from tilewright.compiler.ir.core import Index, Op, Value
 from tilewright.compiler.ir.ops import Structured
 from tilewright.compiler.ir.scalar_ops import SCALAR_OPS
-from tilewright.compiler.passes.draft import unknown_for
-from tilewright.compiler.passes.lowering.tensors import pad
+from tilewright.compiler.normalize.lowering.tensors import pad
+from tilewright.compiler.rewrite.draft import unknown_for
 from tilewright.compiler.tiling.structured import copy_on, loop_extent, reindex
 from tilewright.compiler.tiling.windows import size_of
 

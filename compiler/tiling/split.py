@@ -13,7 +13,7 @@ from tilewright.compiler.ir.affine import AffineMap, Expr, dim
 from tilewright.compiler.ir.builder import Builder
 from tilewright.compiler.ir.core import Index, Op, Value
 from tilewright.compiler.ir.ops import PARALLEL, Loop, Structured
-from tilewright.compiler.passes.views import expand
+from tilewright.compiler.rewrite.views import expand
 from tilewright.compiler.tiling.loops import clipped_size, threaded_forall, tiled_forall
 from tilewright.compiler.tiling.reductions import identity_init, merge_partials
 from tilewright.compiler.tiling.structured import copy_on, loop_extent, reindex, set_indexing, tile_window

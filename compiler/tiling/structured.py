@@ -22,7 +22,7 @@ from tilewright.compiler.ir.affine import (
 from tilewright.compiler.ir.builder import Builder, Origin, static
 from tilewright.compiler.ir.core import Index, Value
 from tilewright.compiler.ir.ops import PARALLEL, Structured
-from tilewright.compiler.passes.draft import index_at
+from tilewright.compiler.rewrite.draft import index_at
 from tilewright.compiler.tiling.loops import Tile
 from tilewright.compiler.tiling.windows import Range, Window, is_size_of, read, size_of
 

@@ -12,7 +12,7 @@ from tilewright.compiler.ir.affine import Dim, Expr, maximum, minimum
 from tilewright.compiler.ir.builder import Builder
 from tilewright.compiler.ir.core import Index, Op, Value
 from tilewright.compiler.ir.ops import Loop, Structured
-from tilewright.compiler.passes.views import padded_empty
+from tilewright.compiler.rewrite.views import padded_empty
 from tilewright.compiler.tiling.fuse import Fused, fuse_uses
 from tilewright.compiler.tiling.loops import fits_one_tile, threaded_forall, tiled_for, tiled_forall
 from tilewright.compiler.tiling.producers import inits_of, tile_producer

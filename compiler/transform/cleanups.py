@@ -6,17 +6,21 @@ from collections.abc import Sequence
 
 from tilewright.compiler.diagnostics import CompileError
 from tilewright.compiler.ir.core import Op
-from tilewright.compiler.passes.canonicalize import CANONICAL
-from tilewright.compiler.passes.cleanup import reuse_equal_op
-from tilewright.compiler.passes.driver import apply_patterns
-from tilewright.compiler.passes.folds.fills import fold_view_of_fill
-from tilewright.compiler.passes.folds.reshapes import compose_reshapes
-from tilewright.compiler.passes.folds.shapes import resolve_dim
-from tilewright.compiler.passes.folds.slices import compose_slices, fold_slice_of_empty, reduce_rank_of_insert
-from tilewright.compiler.passes.generic_form import tidy_inputs
-from tilewright.compiler.passes.registry import PASSES
-from tilewright.compiler.passes.rewrite import Pattern
-from tilewright.compiler.passes.unit_dims import fold_unit_dims
+from tilewright.compiler.normalize.canonicalize import CANONICAL
+from tilewright.compiler.normalize.cleanup import reuse_equal_op
+from tilewright.compiler.normalize.folds.fills import fold_view_of_fill
+from tilewright.compiler.normalize.folds.reshapes import compose_reshapes
+from tilewright.compiler.normalize.folds.shapes import resolve_dim
+from tilewright.compiler.normalize.folds.slices import (
+    compose_slices,
+    fold_slice_of_empty,
+    reduce_rank_of_insert,
+)
+from tilewright.compiler.normalize.generic_form import tidy_inputs
+from tilewright.compiler.normalize.unit_dims import fold_unit_dims
+from tilewright.compiler.registry import PASSES
+from tilewright.compiler.rewrite.driver import apply_patterns
+from tilewright.compiler.rewrite.patterns import Pattern
 from tilewright.compiler.transform.state import Handler, Payload, State, setting
 
 # Upstream's canonicalization lacks these three, which would take away slices that a later step fuses through.

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 
 from tilewright.compiler.diagnostics import CompileError
 from tilewright.compiler.ir.core import Block, Op
+from tilewright.compiler.normalize.cleanup import remove_dead_ops
 from tilewright.compiler.own_attributes import verify_own_attributes
-from tilewright.compiler.passes.cleanup import remove_dead_ops
 from tilewright.compiler.syntax.module import Module
 from tilewright.compiler.transform import cleanups, layouts, loops, matchers, navigation, notes, rewrites
 from tilewright.compiler.transform.entries import take_entries

@@ -11,9 +11,9 @@ from tilewright.compiler.ir.core import Op, Value
 from tilewright.compiler.ir.literals import round_to
 from tilewright.compiler.ir.named_ops import make_named
 from tilewright.compiler.ir.ops import Structured
-from tilewright.compiler.passes.lowering.arithmetic import lower_softmax
-from tilewright.compiler.passes.lowering.packing import lower_pack, lower_unpack
-from tilewright.compiler.passes.rewrite import Pattern, Rewriter
+from tilewright.compiler.normalize.lowering.arithmetic import lower_softmax
+from tilewright.compiler.normalize.lowering.packing import lower_pack, lower_unpack
+from tilewright.compiler.rewrite.patterns import Pattern, Rewriter
 from tilewright.compiler.tiling.padding import pack_loops, pad_loops
 from tilewright.compiler.transform.state import Handler, Payload, applied, integers, setting
 from tilewright.compiler.transform.targets import Target, on_each

@@ -6,7 +6,7 @@ from tilewright.compiler.diagnostics import CompileError
 from tilewright.compiler.ir.core import Op
 from tilewright.compiler.ir.ops import For, Loop
 from tilewright.compiler.ir.types import INDEX
-from tilewright.compiler.passes.bodies import may_trap
+from tilewright.compiler.rewrite.bodies import may_trap
 from tilewright.compiler.tiling.peeling import peel_first, peel_whole_steps, unroll
 from tilewright.compiler.transform.state import Handler, NotApplicable, Payload, State, setting
 from tilewright.compiler.transform.targets import Target, on_each

@@ -9,7 +9,7 @@ from tilewright.compiler.diagnostics import CompileError
 from tilewright.compiler.ir.core import Op, Value
 from tilewright.compiler.ir.ops import Loop, Structured
 from tilewright.compiler.ir.verifier import ISOLATED
-from tilewright.compiler.passes.driver import inner_first
+from tilewright.compiler.rewrite.driver import inner_first
 from tilewright.compiler.tiling.tile import is_tileable
 from tilewright.compiler.transform.state import Handler, NotApplicable, Payload, State, integers, setting
 

@@ -11,8 +11,8 @@ from tilewright.compiler.analysis.sizes import Sizes
 from tilewright.compiler.diagnostics import CompileError, Refusal
 from tilewright.compiler.ir.core import Op, Value
 from tilewright.compiler.ir.ops import Function
-from tilewright.compiler.passes.size_checks import insert_size_checks
-from tilewright.compiler.passes.views import without_casts
+from tilewright.compiler.normalize.size_checks import insert_size_checks
+from tilewright.compiler.rewrite.views import without_casts
 
 Payload = Sequence[Any]
 """The ops, values or parameters of one handle."""

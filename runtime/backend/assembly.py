@@ -27,9 +27,9 @@ from tilewright.runtime.backend.nodes import (
     size_of,
     writes_in_place,
 )
-from tilewright.runtime.backend.partition import Partition, Step
-from tilewright.runtime.backend.placement import Placement
-from tilewright.runtime.backend.regions import Call
+from tilewright.runtime.backend.partition.placement import Placement
+from tilewright.runtime.backend.partition.regions import Call
+from tilewright.runtime.backend.partition.steps import Partition, Step
 from tilewright.runtime.kernel import Kernel
 
 aten = torch.ops.aten

@@ -13,27 +13,28 @@ from torch._functorch._aot_autograd.utils import make_boxed_func
 from torch.fx import GraphModule, Node
 
 from tilewright.compiler.diagnostics import Error
-from tilewright.runtime.backend import decompositions, graphs
-from tilewright.runtime.backend.accuracy import pin_exact
+from tilewright.runtime.backend import graphs
 from tilewright.runtime.backend.assembly import assemble
-from tilewright.runtime.backend.attention import draw_masks_apart
-from tilewright.runtime.backend.fidelity import tracing_forward
-from tilewright.runtime.backend.in_place import scatter_into_fresh_results, update_inputs_in_place
-from tilewright.runtime.backend.input_views import take_views_apart
-from tilewright.runtime.backend.interpolation import take_over_interpolation
 from tilewright.runtime.backend.lifetimes import timeline_of, traced_bytes
-from tilewright.runtime.backend.liveness import drop_needless_keeps
 from tilewright.runtime.backend.nodes import examples_around, op_name
-from tilewright.runtime.backend.partition import Partition
-from tilewright.runtime.backend.picks import scatter_along_rows
-from tilewright.runtime.backend.placement import CALLERS, place
-from tilewright.runtime.backend.regions import Settings, calls_of, compile_together
-from tilewright.runtime.backend.saving import split_passes
-from tilewright.runtime.backend.stabilisers import detach_stabilisers
-from tilewright.runtime.backend.writes import respell_writes
+from tilewright.runtime.backend.partition.accuracy import pin_exact
+from tilewright.runtime.backend.partition.placement import CALLERS, place
+from tilewright.runtime.backend.partition.regions import Settings, calls_of, compile_together
+from tilewright.runtime.backend.partition.rematerialization import split_passes
+from tilewright.runtime.backend.partition.steps import Partition
+from tilewright.runtime.backend.passes import decompositions
+from tilewright.runtime.backend.passes.attention import draw_masks_apart
+from tilewright.runtime.backend.passes.fidelity import tracing_forward
+from tilewright.runtime.backend.passes.in_place import scatter_into_fresh_results, update_inputs_in_place
+from tilewright.runtime.backend.passes.input_views import take_views_apart
+from tilewright.runtime.backend.passes.interpolation import take_over_interpolation
+from tilewright.runtime.backend.passes.liveness import drop_needless_keeps
+from tilewright.runtime.backend.passes.picks import scatter_along_rows
+from tilewright.runtime.backend.passes.stabilisers import detach_stabilisers
+from tilewright.runtime.backend.passes.writes import respell_writes
 from tilewright.runtime.compilation import known_target
-from tilewright.runtime.launch import is_gpu, target_of
-from tilewright.runtime.plan_files import PlanFile
+from tilewright.runtime.launch.launchers import is_gpu, target_of
+from tilewright.runtime.tuning.plan_files import PlanFile
 
 if TYPE_CHECKING:
     from tilewright.runtime.backend.cuda_graphs import Recorder

@@ -15,7 +15,7 @@ from torch._inductor.utils import count_tangents, get_first_incompatible_cudagra
 from torch.fx import GraphModule, Node
 
 from tilewright.runtime.backend.nodes import example, hint, is_tensor, op_name
-from tilewright.runtime.warm_calls import allows_tf32
+from tilewright.runtime.launch.warm_calls import allows_tf32
 
 Boxed = Callable[[list[Any]], Any]
 """Takes its arguments in a list, which it empties."""

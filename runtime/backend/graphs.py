@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tilewright.runtime.backend.timeline import Timeline
+    from tilewright.runtime.explain.report import Report
     from tilewright.runtime.kernel import Kernel
-    from tilewright.runtime.report import Report
 
 
 @dataclass(frozen=True)

@@ -11,12 +11,12 @@ import torch
 from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves
 
-from tilewright.runtime.allocations import describe_tensor
 from tilewright.runtime.backend.nodes import example, hint, is_alias, is_size, op_name, writes_in_place
-from tilewright.runtime.backend.partition import Partition, Step
-from tilewright.runtime.backend.regions import Call
+from tilewright.runtime.backend.partition.regions import Call
+from tilewright.runtime.backend.partition.steps import Partition, Step
 from tilewright.runtime.backend.timeline import Lifetime, Timeline
-from tilewright.runtime.rehearsal import distinct_elements
+from tilewright.runtime.explain.allocations import describe_tensor
+from tilewright.runtime.launch.dry_run import distinct_elements
 
 _SAVED = "tilewright.saved"  # in the meta of a backward pass's input: the memory that it keeps alive
 _RESULTS = "tilewright.results"  # in the meta of a forward pass's output: how many are not saved tensors

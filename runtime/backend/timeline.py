@@ -8,9 +8,9 @@ from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
-from tilewright.runtime.allocations import Intermediate, intermediates_of, oversized, peak_bytes_of
-from tilewright.runtime.rehearsal import Rehearsal
-from tilewright.runtime.report import missing_tensor_cores
+from tilewright.runtime.explain.allocations import Intermediate, intermediates_of, oversized, peak_bytes_of
+from tilewright.runtime.explain.report import missing_tensor_cores
+from tilewright.runtime.launch.dry_run import Rehearsal
 
 
 class Lifetime(NamedTuple):

@@ -12,7 +12,7 @@ from tilewright.compiler.autodiff.annotations import BACKWARD
 from tilewright.compiler.autodiff.formulas import NoDerivative
 from tilewright.compiler.ir.core import Block
 from tilewright.compiler.ir.ops import Function
-from tilewright.compiler.passes.inlining import BY, NO_GRADIENT
+from tilewright.compiler.normalize.inlining import BY, NO_GRADIENT
 from tilewright.compiler.syntax.module import lookup
 
 Run = Callable[[Block, Sequence[Tensor]], Sequence[Tensor]]

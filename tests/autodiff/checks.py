@@ -3,7 +3,7 @@
 import torch
 
 from tilewright.runtime.arguments import torch_dtype
-from tilewright.runtime.operators import result_shapes
+from tilewright.runtime.torch_op.operators import result_shapes
 
 
 def gradients(function, args):

@@ -16,7 +16,7 @@ from tests.support.kernels import meta
 from tests.support.mlir_opt import mlir_opt, needs_mlir_opt
 from tilewright.compiler.autodiff.derivative import differentiate
 from tilewright.compiler.diagnostics import Source
-from tilewright.compiler.schedule.target import target_named
+from tilewright.compiler.plan.target import target_named
 from tilewright.opt import optimize
 
 

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import tilewright as tw
-from tilewright.runtime.backend import padding
+from tilewright.runtime.backend.passes import padding
 
 
 @pytest.mark.parametrize("has_bias", [False, True])

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import tilewright as tw
 from tests.backend.eager import check, check_gradients, compiled, kept
-from tilewright.runtime.backend import foreach
+from tilewright.runtime.backend.passes import foreach
 
 
 def test_inputs_are_mutated(randn):

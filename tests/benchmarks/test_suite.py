@@ -18,8 +18,8 @@ from benchmarks.record import COMMITTED, Record
 from benchmarks.workloads import BY_NAME, SOFTMAX_SWEEP, STEPS, WORKLOADS
 from benchmarks.workloads.workload import Expectation
 from tests.support.programs import ROOT
-from tilewright.runtime import timing
 from tilewright.runtime.kernel import Kernel
+from tilewright.runtime.tuning import timing
 
 CPU = torch.device("cpu")
 RATES = rows.Rates(copy_bytes_per_second=1e9, matmul_flops_per_second=1e9)

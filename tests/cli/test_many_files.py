@@ -8,7 +8,7 @@ import torch
 
 import tilewright as tw
 from tilewright.peer import traced_peer
-from tilewright.runtime import timing
+from tilewright.runtime.tuning import timing
 
 ADD = """func.func @add(%x: tensor<2x2xf32>, %y: tensor<2x2xf32>) -> tensor<2x2xf32> {
   %s = arith.addf %x, %y : tensor<2x2xf32>

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from tests.support.programs import ADD, EXAMPLES, LOOKUP, ONES, SCALARS, SCALE, SOFTMAX, TILE_ADD_BY_TWO
-from tilewright.runtime import timing
 from tilewright.runtime.compilation import Compilation
+from tilewright.runtime.tuning import timing
 
 MATCHES = "matches the torch reference"
 PROGRAMS = sorted(path for path in EXAMPLES.glob("*.mlir") if "func.func" in path.read_text())

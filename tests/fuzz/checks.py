@@ -14,16 +14,16 @@ from tests.fuzz.upstream import upstream_results
 from tests.support.memory import OverBudget, watch_memory
 from tilewright.compiler.assumptions import Assumptions
 from tilewright.compiler.ir.verifier import verify
-from tilewright.compiler.passes.registry import PASSES
-from tilewright.compiler.schedule.planner import Planner
-from tilewright.compiler.schedule.target import target_named
+from tilewright.compiler.plan.planner import Planner
+from tilewright.compiler.plan.target import target_named
+from tilewright.compiler.registry import PASSES
 from tilewright.compiler.syntax.parser import parse
 from tilewright.compiler.syntax.printer import print_op
-from tilewright.runtime.compare import Expected
 from tilewright.runtime.compilation import Compilation
-from tilewright.runtime.launch import Constants, LoadedProgram
+from tilewright.runtime.explain.report import early_launches
+from tilewright.runtime.launch.launchers import Constants, LoadedProgram
 from tilewright.runtime.reference import evaluate
-from tilewright.runtime.report import early_launches
+from tilewright.runtime.reference.compare import Expected
 
 CPU, _META = torch.device("cpu"), torch.device("meta")
 H100 = target_named("sm_90")

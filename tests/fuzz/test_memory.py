@@ -7,7 +7,7 @@ import triton.language as tl
 from triton.runtime.errors import InterpreterError
 
 from tests.support.memory import watch_memory
-from tilewright.runtime.interpreter import interpret
+from tilewright.runtime.interpreter.interpret import interpret
 
 
 @triton.jit

@@ -4,9 +4,9 @@ from tests.support.filecheck import assert_same_results, random_arguments
 from tilewright.compiler.analysis.code_size import LOAD, MAX_CODE
 from tilewright.compiler.diagnostics import CompileError, Refusal
 from tilewright.compiler.ir.scalar_ops import SCALAR_OPS
-from tilewright.compiler.passes.collapsing import collapse_loops
-from tilewright.compiler.passes.normalize import normalize
-from tilewright.compiler.passes.registry import PASSES
+from tilewright.compiler.normalize.collapsing import collapse_loops
+from tilewright.compiler.normalize.normal_form import normalize
+from tilewright.compiler.registry import PASSES
 from tilewright.compiler.syntax.parser import parse
 
 FOLD_CUBE = """

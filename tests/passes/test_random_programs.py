@@ -9,7 +9,7 @@ import torch
 
 from tilewright.compiler.analysis.sizes import CLASSES, SizeClass
 from tilewright.compiler.diagnostics import ExecutionError
-from tilewright.compiler.passes.registry import PASSES
+from tilewright.compiler.registry import PASSES
 from tilewright.compiler.syntax.parser import parse
 from tilewright.runtime.reference import evaluate
 

@@ -9,7 +9,7 @@ import tilewright as tw
 from tests.support.filecheck import assert_same_results, random_arguments
 from tilewright.compiler.analysis.sizes import Sizes
 from tilewright.compiler.diagnostics import ExecutionError
-from tilewright.compiler.passes.normalize import normalize
+from tilewright.compiler.normalize.normal_form import normalize
 from tilewright.compiler.syntax.parser import parse
 from tilewright.runtime.reference import evaluate
 

@@ -8,8 +8,8 @@ import torch
 
 import tilewright as tw
 from tilewright.compiler.syntax.parser import parse
-from tilewright.runtime import compare
-from tilewright.runtime.compare import Expected, MismatchError
+from tilewright.runtime.reference import compare
+from tilewright.runtime.reference.compare import Expected, MismatchError
 
 T = "tensor<2x3xf32>"
 X = torch.tensor([[1.0, -2.0, 1e-9], [3.0, math.nan, -math.inf]])

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import tilewright as tw
-from tilewright.runtime.compare import MismatchError
+from tilewright.runtime.reference.compare import MismatchError
 
 _GENERATOR = torch.Generator().manual_seed(0)
 
@@ -285,7 +285,7 @@ def test_tf32_is_accepted_only_where_torch_allows_it(matmul, signs, monkeypatch)
     args = [signs(X), signs(WEIGHTS[:512])]
     with pytest.raises(MismatchError):
         check(matmul, args, in_tf32(*args))
-    monkeypatch.setattr("tilewright.runtime.compare.allows_tf32", lambda: True)
+    monkeypatch.setattr("tilewright.runtime.reference.compare.allows_tf32", lambda: True)
     check(matmul, args, in_tf32(*args))
     with pytest.raises(MismatchError):
         check(matmul, args, in_tf32(*args) * 1.02)

@@ -30,8 +30,10 @@ import tilewright as tw
 from benchmarks import stub_driver
 from tests.robustness.caps import drop_privileges, memory_bytes
 from tests.support.programs import ADD, LOOKUP, SOFTMAX
-from tilewright.runtime import launch, stored_programs, timing, triton_api
+from tilewright.runtime.caching import stored_programs
 from tilewright.runtime.compilation import Compilation
+from tilewright.runtime.launch import launchers, triton_api
+from tilewright.runtime.tuning import timing
 
 TWO_KERNELS = """
 func.func @two(%x: tensor<?xf32>, %y: tensor<?xi32>) -> (tensor<?xf32>, tensor<?xi32>) {
@@ -256,7 +258,7 @@ def row_sum(x, SIZE: tl.constexpr):
 @scenario
 def other_triton_kernels_compile_and_launch_in_between():
     x, before = torch.empty(64), launches()
-    with mock.patch.dict(launch.LAUNCHERS, cpu=launch.InterpretingLauncher):
+    with mock.patch.dict(launchers.LAUNCHERS, cpu=launchers.InterpretingLauncher):
         for size, index in ((16, 2), (32, 3), (64, 0)):
             with contextlib.nullcontext() if index < 3 else pytest.raises(tw.ExecutionError):
                 assert tw.compile(LOOKUP)(torch.tensor([index])).item() == [1.5, 2.5, 4][index]

@@ -6,7 +6,7 @@ import tilewright as tw
 from tests.robustness.caps import Hang, cap_memory, cpu_seconds
 from tilewright.compiler import limits
 from tilewright.compiler.assumptions import Assumptions
-from tilewright.compiler.schedule.target import target_named
+from tilewright.compiler.plan.target import target_named
 from tilewright.runtime.compilation import Compilation
 
 V = "tensor<?xf32>"

@@ -16,7 +16,7 @@ from tests.robustness.caps import Hang, cap_memory, cpu_seconds
 from tests.robustness.mutations import mutate
 from tests.support.programs import EXAMPLES, ROOT
 from tilewright.compiler.assumptions import Assumptions
-from tilewright.compiler.schedule.target import target_named
+from tilewright.compiler.plan.target import target_named
 from tilewright.runtime.compilation import Compilation
 
 _CPU_SECONDS = 20

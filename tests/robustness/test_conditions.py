@@ -11,7 +11,7 @@ import torch
 import tilewright as tw
 from tests.robustness import conditions
 from tests.support.programs import ADD, ONES, ROOT, SOFTMAX
-from tilewright.runtime import launch
+from tilewright.runtime.launch import launchers
 
 BESIDE_THE_STOCK_INTERPRETER = f"""
 import pathlib, pytest, torch, triton, triton.language as tl, tilewright as tw
@@ -77,4 +77,4 @@ def test_an_unsupported_gpu_is_named(monkeypatch, hip, name):
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: gpu)
     monkeypatch.setattr(torch.version, "hip", hip)
     with pytest.raises(tw.Error, match=rf"this GPU is not supported: Old card \({name}\)"):
-        launch.target_of.__wrapped__(torch.device("cuda", 0))
+        launchers.target_of.__wrapped__(torch.device("cuda", 0))

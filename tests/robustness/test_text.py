@@ -10,9 +10,9 @@ import torch
 
 import tilewright as tw
 from tests.support.programs import EXAMPLES, ROOT
-from tilewright.compiler.schedule.planner import Planner
-from tilewright.compiler.schedule.target import Target
-from tilewright.runtime import timing, tuning
+from tilewright.compiler.plan.planner import Planner
+from tilewright.compiler.plan.target import Target
+from tilewright.runtime.tuning import timing, tuner
 
 SCRIPTED = EXAMPLES / "scripted_logsumexp.mlir"
 SAVED = {
@@ -73,4 +73,4 @@ def test_a_name_is_no_markup_to_the_progress_bar(monkeypatch):
     monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setattr(timing, "gpu_seconds", lambda call: 1)
     subject, planner = SimpleNamespace(dispatches=lambda _: {}, call=lambda _: list), Planner(Target())
-    assert tuning.Tuner(tw.parse(NAMED).entry(), subject, planner).run(settled=()) == planner
+    assert tuner.Tuner(tw.parse(NAMED).entry(), subject, planner).run(settled=()) == planner

@@ -15,7 +15,7 @@ import tilewright as tw
 from benchmarks import stub_driver
 from tests.support.driver import watch_launches
 from tests.support.programs import ADD, SCALE, SOFTMAX
-from tilewright.runtime import warm_calls
+from tilewright.runtime.launch import warm_calls
 
 REPEATS = warm_calls._CALLS_BEFORE_REPLAY + 1
 # A constant, a reshaped result, an unwritten one, and launches in a loop.

@@ -11,7 +11,7 @@ import torch
 
 import tilewright as tw
 from tests.support.programs import ADD, LOOKUP, ROOT, TILE_ADD_BY_TWO, TWO_MATMULS
-from tilewright.runtime import cache, stored_programs
+from tilewright.runtime.caching import cache, stored_programs
 from tilewright.runtime.compilation import Compilation
 
 X = torch.ones(5, 4)
@@ -117,3 +117,9 @@ def test_whatever_a_program_depends_on_is_in_its_key(tmp_path, monkeypatch):
     for count, change in enumerate(changes, 1):
         change()
         assert len(list(cache.folder().iterdir())) == count
+
+
+def test_a_key_covers_the_code_of_every_layer():
+    names = {file.name for file in cache._code_files()}
+    assert {"grammar.lark", "pipeline.py", "program.py", "kernel.py", "cli.py"} <= names
+    assert "conftest.py" not in names

@@ -12,11 +12,12 @@ from triton.runtime.interpreter import InterpreterBuilder
 
 import tilewright as tw
 from tests.support.programs import SOFTMAX
-from tilewright.compiler.schedule.cost import cost_of
-from tilewright.compiler.schedule.target import target_named
-from tilewright.runtime import interpreter, triton_api
-from tilewright.runtime.counts import count_launches
+from tilewright.compiler.plan.cost import cost_of
+from tilewright.compiler.plan.target import target_named
+from tilewright.runtime.explain.counts import count_launches
+from tilewright.runtime.interpreter import interpret
 from tilewright.runtime.kernel import Kernel
+from tilewright.runtime.launch import triton_api
 
 H100, BF16, MIB = target_named("sm_90"), torch.bfloat16, 2**20
 
@@ -39,7 +40,7 @@ def observed(kernel, args):
     """The bytes that the interpreter loads and stores, and the operations of its dots."""
     seen = {"loads": 0, "stores": 0, "dots": 0}
     load, store = InterpreterBuilder.create_masked_load, InterpreterBuilder.create_masked_store
-    dot = interpreter.arithmetic.add_product
+    dot = interpret.arithmetic.add_product
 
     def count(kind, pointers, mask):
         size = max(1, pointers.get_element_ty().primitive_bitwidth // 8)
@@ -59,7 +60,7 @@ def observed(kernel, args):
 
     with (
         patch.multiple(InterpreterBuilder, create_masked_load=loading, create_masked_store=storing),
-        patch.object(interpreter.arithmetic, "add_product", multiplying),
+        patch.object(interpret.arithmetic, "add_product", multiplying),
     ):
         kernel(*args)
     return seen

@@ -12,8 +12,8 @@ import tilewright as tw
 from tests.support.kernels import meta, program_for, run
 from tests.support.programs import ADD, LOOKUP, ONES, SOFTMAX, TWO_MATMULS
 from tilewright.compiler.assumptions import Assumptions
-from tilewright.compiler.schedule.target import Target
-from tilewright.runtime import launch, triton_api, warm_calls
+from tilewright.compiler.plan.target import Target
+from tilewright.runtime.launch import launchers, triton_api, warm_calls
 
 MATMUL = torch.backends.cuda.matmul
 SWITCHES = {
@@ -72,13 +72,15 @@ def test_an_op_whose_host_code_reads_a_tensor_is_tagged(source, is_unsafe):
 
 def test_constants_are_allocated_outside_the_pool_of_the_calling_thread():
     (constant,) = program_for(LOOKUP, torch.ones(3, dtype=torch.int64)).constants.values()
-    with mock.patch.object(launch, "_built", lambda *_: threading.get_ident()):
-        assert launch.Constants().tensor(constant, torch.device("cuda", 0)) != threading.get_ident()
+    with mock.patch.object(launchers, "_built", lambda *_: threading.get_ident()):
+        assert launchers.Constants().tensor(constant, torch.device("cuda", 0)) != threading.get_ident()
 
 
 @pytest.mark.parametrize("is_capturing", [False, True])
 def test_constants_outlive_their_kernel_only_if_a_graph_captured_them(is_capturing):
-    loaded = launch.LoadedProgram(program_for(LOOKUP, torch.ones(3, dtype=torch.int64)), launch.Constants())
+    loaded = launchers.LoadedProgram(
+        program_for(LOOKUP, torch.ones(3, dtype=torch.int64)), launchers.Constants()
+    )
     gpu, constants = torch.device("cuda", 0), weakref.ref(loaded.constants)
     with mock.patch.multiple(
         torch.cuda, device_count=lambda: 1, is_current_stream_capturing=lambda: is_capturing

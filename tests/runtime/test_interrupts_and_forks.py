@@ -19,9 +19,11 @@ from triton.runtime.jit import DependenciesFinder, JITFunction
 
 import tilewright as tw
 from tests.support.programs import ADD, SCALE, SOFTMAX
-from tilewright.compiler.schedule import groups
-from tilewright.runtime import cache, interpreter, operators
+from tilewright.compiler.plan.fusion import group
+from tilewright.runtime.caching import cache
+from tilewright.runtime.interpreter import interpret
 from tilewright.runtime.threads import in_own_thread
+from tilewright.runtime.torch_op import operators
 
 X = torch.arange(8.0).view(2, 4)
 PATIENCE = 60  # seconds, after which a wait counts as a hang
@@ -142,8 +144,8 @@ def test_an_interrupt_does_not_reach_triton_while_it_hashes_a_kernel():
     ("owner", "name", "delays_forks"),
     [
         (operators._KERNELS, "add", False),
-        (groups, "in_order", False),  # within a cached property, with the collector paused
-        (interpreter, "_typed_argument", False),
+        (group, "in_order", False),  # within a cached property, with the collector paused
+        (interpret, "_typed_argument", False),
         (triton, "compile", True),
         (operators, "_schema_type", True),
     ],

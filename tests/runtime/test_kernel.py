@@ -8,8 +8,8 @@ import torch
 
 import tilewright as tw
 from tests.support.programs import ADD, EXAMPLES, LOOKUP, ONES, SCALARS, SCALE, SOFTMAX, TILE_ADD_BY_TWO
-from tilewright.runtime import warm_calls
 from tilewright.runtime.compilation import Compilation
+from tilewright.runtime.launch import warm_calls
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -99,7 +99,7 @@ def test_check_raises_when_the_reference_differs(device, monkeypatch):
     x = torch.ones(3, 4, device=device)
     wrong = x * 2
     wrong[1, 2] = 7
-    monkeypatch.setattr("tilewright.runtime.compare.evaluate", lambda *args: [wrong])
+    monkeypatch.setattr("tilewright.runtime.reference.compare.evaluate", lambda *args: [wrong])
     with pytest.raises(tw.Error, match=r"1, 2"):
         tw.compile(ADD).check(x, x)
 

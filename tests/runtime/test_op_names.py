@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 
 import tilewright as tw
-from tilewright.compiler.schedule.target import target_named
+from tilewright.compiler.plan.target import target_named
 from tilewright.runtime.compilation import Compilation
 from tilewright.runtime.kernel import Kernel
 

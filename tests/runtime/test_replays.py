@@ -10,7 +10,7 @@ import torch
 
 import tilewright as tw
 from tests.support.programs import ROOT, SCALE, SOFTMAX
-from tilewright.runtime import warm_calls
+from tilewright.runtime.launch import warm_calls
 
 pytestmark = pytest.mark.xdist_group("replays")
 

@@ -7,7 +7,7 @@ from torch.func import grad, hessian, jacfwd, jacrev, jvp, vjp, vmap
 
 import tilewright as tw
 from tests.support.programs import SCALE, SOFTMAX
-from tilewright.runtime.launch import InterpretingLauncher
+from tilewright.runtime.launch.launchers import InterpretingLauncher
 
 
 def normed(x, weight):

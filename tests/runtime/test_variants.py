@@ -11,10 +11,12 @@ import torch
 
 import tilewright as tw
 from tests.support.programs import ADD, SOFTMAX, TILE_ADD_BY_TWO
-from tilewright.compiler.schedule.target import target_named
-from tilewright.runtime import cache, launch, stored_programs, timing, triton_api, tuning, variants
+from tilewright.compiler.plan.target import target_named
+from tilewright.runtime.caching import cache, stored_programs
 from tilewright.runtime.compilation import Compilation
 from tilewright.runtime.kernel import Kernel
+from tilewright.runtime.launch import launchers, triton_api
+from tilewright.runtime.tuning import timing, tuner, variants
 
 H100 = target_named("sm_90")
 X = torch.randn(5, 4)
@@ -54,7 +56,7 @@ def gpu(monkeypatch):
         uses=[], plans=[], timed=[], ran=None, now=0, trial_seconds=0, spoils=lambda ran: False
     )
     gpu.seconds = lambda ran: 1
-    host_on = launch.LoadedProgram.host_on
+    host_on = launchers.LoadedProgram.host_on
 
     def early_launches(loaded, args, target):
         name, rows = dispatches(loaded)["rows"]
@@ -77,11 +79,11 @@ def gpu(monkeypatch):
         gpu.now += gpu.trial_seconds
         return gpu.seconds(gpu.ran)
 
-    monkeypatch.setattr(launch.LoadedProgram, "host_on", recording_host)
-    monkeypatch.setattr(launch, "is_gpu", lambda device: True)
+    monkeypatch.setattr(launchers.LoadedProgram, "host_on", recording_host)
+    monkeypatch.setattr(launchers, "is_gpu", lambda device: True)
     monkeypatch.setattr(variants, "early_launches", early_launches)
     monkeypatch.setattr(timing, "gpu_seconds", gpu_seconds)
-    monkeypatch.setattr(tuning, "time", SimpleNamespace(monotonic=lambda: gpu.now))
+    monkeypatch.setattr(tuner, "time", SimpleNamespace(monotonic=lambda: gpu.now))
     return gpu
 
 
@@ -170,7 +172,7 @@ def test_a_candidate_that_spills_is_not_timed(gpu, text):
 
 
 def test_a_candidate_that_differs_in_its_last_element_is_not_timed(gpu, text, monkeypatch):
-    monkeypatch.setattr("tilewright.runtime.agreement._PIECE", 512)
+    monkeypatch.setattr("tilewright.runtime.tuning.agreement._PIECE", 512)
     gpu.seconds, gpu.spoils = (
         all_but_the_default_are_faster,
         lambda ran: not ran["elements"].choice.is_default,
@@ -179,7 +181,7 @@ def test_a_candidate_that_differs_in_its_last_element_is_not_timed(gpu, text, mo
 
 
 def test_each_kernel_has_its_own_budget(gpu, text):
-    gpu.trial_seconds = 0.4 * tuning.BUDGET_SECONDS
+    gpu.trial_seconds = 0.4 * tuner.BUDGET_SECONDS
     chosen(gpu, tw.compile(text, tune=True))
     assert [len(defaults(ran)) for ran in gpu.timed] == [2, 1, 1, 1, 1]
 

@@ -9,9 +9,9 @@ import torch
 
 from tests.support.expressions import Batch, Expression
 from tests.support.scalar_cases import EDGES, disagreement, edge_operands, edge_values, ops_on, scalar_op
-from tilewright.codegen import scalars
-from tilewright.codegen.device_functions import NAMES, definitions
-from tilewright.codegen.host_scalars import host_expression
+from tilewright.codegen.host.host_scalars import host_expression
+from tilewright.codegen.triton import scalars
+from tilewright.codegen.triton.device_functions import NAMES, definitions
 from tilewright.compiler.ir.builder import Builder
 from tilewright.compiler.ir.core import Block
 from tilewright.compiler.ir.scalar_ops import SCALAR_OPS, fold, on_host

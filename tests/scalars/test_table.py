@@ -13,8 +13,8 @@ from tests.support.scalar_cases import (
     ops_on,
     ulps_for,
 )
-from tilewright.codegen import scalars
-from tilewright.codegen.host_scalars import host_expression
+from tilewright.codegen.host.host_scalars import host_expression
+from tilewright.codegen.triton import scalars
 from tilewright.compiler.ir.scalar_ops import SCALAR_OPS, fold, on_host, row_of
 from tilewright.compiler.ir.types import BF16, F32, F64, I1, I8, I32, I64, INDEX, SCALAR_TYPES
 from tilewright.runtime.reference.arithmetic import combine, compute, convert, dtype_of

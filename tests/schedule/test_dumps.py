@@ -13,11 +13,11 @@ from tests.support.kernels import meta, program_for, run
 from tests.support.mlir_opt import mlir_opt, needs_mlir_opt
 from tilewright.compiler.assumptions import Assumptions
 from tilewright.compiler.diagnostics import Source
-from tilewright.compiler.schedule.planner import Planner
-from tilewright.compiler.schedule.target import target_named
+from tilewright.compiler.plan.planner import Planner
+from tilewright.compiler.plan.target import target_named
 from tilewright.opt import Call, optimize
 from tilewright.runtime.compilation import Compilation
-from tilewright.runtime.tuning import candidates_of
+from tilewright.runtime.tuning.tuner import candidates_of
 
 SOFTMAX = """func.func @f(%x: tensor<?x?xf32>) -> tensor<?x?xf32> {
   %y = linalg.softmax dimension(1) ins(%x : tensor<?x?xf32>) outs(%x : tensor<?x?xf32>) -> tensor<?x?xf32>

@@ -8,7 +8,7 @@ from tests.support.kernels import meta, program_for, run, text_of
 from tests.support.mlir_opt import mlir_opt, needs_mlir_opt
 from tilewright.compiler.assumptions import Assumptions
 from tilewright.compiler.ir.verifier import verify
-from tilewright.compiler.schedule.target import target_named
+from tilewright.compiler.plan.target import target_named
 from tilewright.compiler.syntax.printer import print_op
 from tilewright.runtime.compilation import Compilation
 from tilewright.runtime.reference import evaluate

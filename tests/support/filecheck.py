@@ -20,11 +20,11 @@ from filecheck.options import parse_argv_options
 
 from tests.support.mlir_opt import MLIR_OPT
 from tilewright.compiler.diagnostics import Source
-from tilewright.compiler.schedule.target import target_named
+from tilewright.compiler.plan.target import target_named
 from tilewright.compiler.syntax.parser import parse
 from tilewright.opt import optimize
-from tilewright.runtime.compare import Expected
 from tilewright.runtime.reference import evaluate
+from tilewright.runtime.reference.compare import Expected
 
 DEFAULT_SIZE, DEFAULT_INTEGER = 6, 2
 RUN = re.compile(r"^// RUN: opt %s (.*?) \| filecheck %s(.*)$", re.MULTILINE)

@@ -13,7 +13,7 @@ from benchmarks.linalg_text import function_text
 from tests.support.memory import watch_memory
 from tilewright.compiler.assumptions import Assumptions
 from tilewright.compiler.ir.types import SCALAR_TYPES
-from tilewright.compiler.schedule.target import target_named
+from tilewright.compiler.plan.target import target_named
 from tilewright.runtime.compilation import Compilation
 
 _ELEMENTS = {getattr(torch, type.torch): name for name, type in reversed(SCALAR_TYPES.items())} | {

@@ -9,8 +9,8 @@ import torch
 from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from tilewright.runtime.backend import decompositions
 from tilewright.runtime.backend.nodes import writes_in_place
+from tilewright.runtime.backend.passes import decompositions
 
 
 def trace(function: Callable[..., Any], inputs: Sequence[Any]) -> GraphModule:

@@ -25,7 +25,7 @@ from tilewright.compiler.ir.builder import Builder
 from tilewright.compiler.ir.core import Block, Op, Value
 from tilewright.compiler.ir.ops import Function
 from tilewright.compiler.ir.types import F64, I1
-from tilewright.compiler.passes.inlining import BY, NO_GRADIENT, NO_INLINE
+from tilewright.compiler.normalize.inlining import BY, NO_GRADIENT, NO_INLINE
 from tilewright.compiler.syntax.attributes import SymbolRef
 from tilewright.compiler.syntax.module import Module, calls_in
 from tilewright.runtime.backend.dynamic_sizes import computed
@@ -34,7 +34,7 @@ from tilewright.runtime.backend.lowering.elements import Element
 from tilewright.runtime.backend.lowering.emitter import Emitter, Tensor
 from tilewright.runtime.backend.lowering.function import Translation, stored_spec
 from tilewright.runtime.backend.nodes import Size, example, is_size, is_tensor, op_name
-from tilewright.runtime.backend.placement import Placement, lowerable
+from tilewright.runtime.backend.partition.placement import Placement, lowerable
 
 _ASSERT = torch.ops.aten._assert_async.msg
 

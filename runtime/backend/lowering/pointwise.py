@@ -17,7 +17,6 @@ from tilewright.compiler.ir.builder import Builder
 from tilewright.compiler.ir.literals import round_to
 from tilewright.compiler.ir.types import F8E4M3FN, F32, I1, I64, ScalarType
 from tilewright.runtime.arguments import torch_dtype
-from tilewright.runtime.backend.checks import required
 from tilewright.runtime.backend.lowering.elements import Element, NotLowered
 from tilewright.runtime.backend.lowering.emitter import (
     ELEMENTS,
@@ -28,6 +27,7 @@ from tilewright.runtime.backend.lowering.emitter import (
     broadcast,
     loop_index,
 )
+from tilewright.runtime.backend.passes.checks import required
 
 aten, prims = torch.ops.aten, torch.ops.prims
 Formula = Callable[..., Element]

@@ -1,0 +1,1 @@
+"""The Python function that checks, allocates and launches."""

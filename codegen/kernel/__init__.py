@@ -1,0 +1,1 @@
+"""One `scf.forall` as one Triton kernel."""

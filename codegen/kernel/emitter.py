@@ -1,0 +1,233 @@
+"""One `scf.forall` as one Triton kernel, on a one-dimensional grid."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from tilewright.codegen.kernel.control import Statements
+from tilewright.codegen.kernel.facts import Header
+from tilewright.codegen.kernel.frames import Environment, KernelFrame
+from tilewright.codegen.kernel.indices import Indices, fits_32_bits
+from tilewright.codegen.kernel.loops import LoopNests
+from tilewright.codegen.kernel.precision import Precision
+from tilewright.codegen.kernel.roles import Roles
+from tilewright.codegen.kernel.signature import Argument, KernelSignature, Layout, Scratch
+from tilewright.codegen.kernel.work import describe_work, shortfalls_in
+from tilewright.codegen.memory.accesses import Memory
+from tilewright.codegen.memory.storage import Storage
+from tilewright.codegen.memory.tensors import NeedsMemory, Tensors
+from tilewright.codegen.triton.blocks import Blocks, BlockValue, Mask
+from tilewright.codegen.triton.code import CodeBuilder
+from tilewright.codegen.triton.names import Identifiers, hint_for
+from tilewright.codegen.triton.scalars import dtype_of
+from tilewright.codegen.triton.statements import Kind
+from tilewright.compiler.analysis.bounds import simplify
+from tilewright.compiler.analysis.sizes import Shape, Sizes
+from tilewright.compiler.apply.dispatches import Dispatch
+from tilewright.compiler.diagnostics import Span
+from tilewright.compiler.ir.affine import Expr, Var, minimum, product
+from tilewright.compiler.ir.builder import Origin
+from tilewright.compiler.ir.core import Op, Value
+from tilewright.compiler.ir.types import I32, I64
+from tilewright.compiler.plan.work import Work
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What a kernel needs to know of the function that it is part of."""
+
+    sizes: Sizes
+    layouts: Mapping[Value, Layout]
+    precision: Precision
+    roles: Roles
+    tf32: bool
+    is_nvidia: bool
+    spans: dict[str, Span]
+    reserved: frozenset[str]
+
+
+@dataclass(frozen=True)
+class TritonKernel:
+    parameters: list[str]
+    scalars: list[str]  # the names of the integer parameters
+    lines: list[str]
+    arguments: list[Argument]
+    programs: Expr
+    last_count: Expr  # the most that the 32-bit counter of the forall's iterations reaches
+    options: dict[str, int | bool]
+    fingerprint: str  # equal for kernels that differ only in names and comments
+    has_dot: bool
+    has_assert: bool
+    work: Work
+
+    def source(self, name: str, summary: str) -> str:
+        # The variant's assumptions are all that a kernel is specialised on.
+        decorator = f"@triton.jit(do_not_specialize={self.scalars})" if self.scalars else "@triton.jit"
+        return "\n".join(
+            [decorator, f"def {name}({', '.join(self.parameters)}):", f'    """{summary}"""', *self.lines]
+        )
+
+
+def emit_kernel(dispatch: Dispatch, surroundings: Surroundings) -> TritonKernel:
+    in_memory: set[Value] = set()
+    while True:
+        try:
+            return _Emitter(dispatch, surroundings, in_memory).emit()
+        except NeedsMemory as need:
+            assert need.tensor not in in_memory, need.tensor
+            in_memory.add(need.tensor)
+
+
+class _Emitter:
+    def __init__(self, dispatch: Dispatch, surroundings: Surroundings, in_memory: set[Value]) -> None:
+        self.loop, self.schedule, self.surroundings = dispatch.loop, dispatch.schedule, surroundings
+        self.sizes, self.in_memory = surroundings.sizes, in_memory
+        self.code = CodeBuilder()
+        self.blocks = Blocks(self.code)
+        precision, roles, spans = surroundings.precision, surroundings.roles, surroundings.spans
+        self.signature = KernelSignature(self.blocks, self.sizes, surroundings.layouts, precision, roles)
+        self.indices = Indices(self.blocks, self._resolve, self._is_parameter)
+        self.frame = KernelFrame(
+            Environment(
+                self.loop, self.sizes, self.indices, self.signature, precision, roles, spans, self._read
+            )
+        )
+        self.tensors = Tensors(self.frame, Memory(self.indices))
+
+    def emit(self) -> TritonKernel:
+        trips = self.sizes.trip_counts(self.loop)
+        with self._iterations(product(trips)) as (number, programs):
+            dots = self._emit_iteration(program := self._bind_grid(number, trips))
+
+        described = self.code.described()
+        parameters = self.signature.parameters(self.code.tidy())
+        parameters.sort(key=lambda p: (p.type is not None, p.argument in self.loop.results))
+        tokens = [parameter.token for parameter in parameters]
+        names, lines = self.code.render(Identifiers(self.surroundings.reserved), tokens)
+        declared = [
+            f"{n}: {dtype_of(p.type)}" if p.type else n for n, p in zip(names, parameters, strict=True)
+        ]
+        integers = [n for n, p in zip(names, parameters, strict=True) if p.type and not p.type.is_float]
+        options = self._options()
+        kinds = [self._kind(parameter.argument, parameter.type) for parameter in parameters]
+        fingerprint = f"{kinds} {options} {self.code.outline(tokens)}"
+        arguments = [parameter.argument for parameter in parameters]
+        last_count = product(trips) + self.schedule.persistent_programs
+        named = dict(zip(names, parameters, strict=True))
+        shortfalls = shortfalls_in(self.loop, dots, self.surroundings.tf32)
+        work = describe_work(
+            self.loop, self.sizes, program, described, named, self.indices.definitions, shortfalls
+        )
+        return TritonKernel(
+            declared,
+            integers,
+            lines,
+            arguments,
+            programs,
+            last_count,
+            options,
+            fingerprint,
+            self.code.has(Kind.DOT),
+            self.code.has(Kind.ASSERT),
+            work,
+        )
+
+    def _emit_iteration(self, program: Expr) -> list[Op]:
+        """Emits the forall's body, and returns the contractions that became dots."""
+        storage = Storage(self.tensors, LoopNests(self.indices, self.schedule), program, self.in_memory)
+        statements = Statements(storage, self.surroundings.tf32)
+        statements.emit(self.loop.body)
+        storage.write([(storage.destination(write), write.source) for write in self.loop.writes])
+        return statements.dots
+
+    @contextmanager
+    def _iterations(self, count: Expr) -> Iterator[tuple[BlockValue, Expr]]:
+        """The number of the forall's iteration, and how many programs to launch."""
+        first = self.blocks.define("tl.program_id(0)", (), I32, "program")
+        if not (programs := self.schedule.persistent_programs):
+            yield first, count
+            return
+        number, end = self.code.variable("iteration"), self.indices.operand(count, I32).text
+        # Flattened, the loop loads an iteration's first operands while the last one ends.
+        header = f"for {number} in tl.range({first.text}, {end}, {programs}, flatten=True):"
+        self.code.describe(header, Header.PERSISTENT)
+        with self.code.loop(header, [number]):
+            yield BlockValue(number, (), I32), simplify(minimum(count, programs))
+
+    def _kind(self, argument: Argument, scalar_type: object) -> str:
+        """What Triton compiles a parameter as."""
+        if scalar_type or isinstance(argument, Var):
+            return str(scalar_type)
+        if isinstance(argument, Scratch):
+            return f"{argument.element}* True"
+        buffer = self.signature.buffer(argument)
+        return f"{buffer.element}* {buffer.is_aligned}"
+
+    def _options(self) -> dict[str, int | bool]:
+        options: dict[str, int | bool] = {"num_warps": self.schedule.num_warps}
+        if self.code.has(Kind.DOT):
+            options["num_stages"] = self.schedule.num_stages
+        if self.schedule.registers and self.surroundings.is_nvidia:
+            options["maxnreg"] = self.schedule.registers
+        if self.code.has(Kind.ASSERT):
+            options |= {"debug": True, "sanitize_overflow": False}
+        # LLVM and ptxas fuse whatever they find side by side. Without that, the source says what fuses.
+        if not all(map(self.surroundings.precision.is_free, self.loop.walk())):
+            options["enable_fp_fusion"] = False
+        if self.surroundings.is_nvidia:  # whose math library would take subnormals as zero
+            options["enable_reflect_ftz"] = False
+        return options
+
+    def _bind_grid(self, rest: BlockValue, trips: Shape) -> Expr:
+        """Take the induction variables from the program's number, the last one fastest."""
+        program = self.indices.bind(Var("program", [0], [product(trips) - 1, 2**31 - 2]), rest)
+        counters: list[BlockValue] = []
+        if self.schedule.grouped_rows:
+            rest, last = self._grouped(rest, trips)
+            counters.append(last)
+        for d in reversed(range(len(trips) - len(counters))):
+            count = self.indices.operand(trips[d], I32)  # the whole grid fits in 32 bits
+            trip = rest
+            if trips[d].constant in (0, 1):
+                trip = self.blocks.constant(0, I32)
+            elif any(outer.constant != 1 for outer in trips[:d]):
+                trip = self.blocks.apply("{0} % {1}", I32, rest, count, hint="tile")
+                rest = self.blocks.apply("{0} // {1}", I32, rest, count, hint="rest")
+            counters.insert(0, trip)
+        for d, (variable, trip) in enumerate(zip(self.loop.induction_vars, counters, strict=True)):
+            lower, _, step = self.sizes.each(self.loop.ranges[d])
+            value = lower + self.indices.bind(Var("trip", [0], [trips[d] - 1, 2**31 - 2]), trip) * step
+            unknown = self.sizes.of(variable).atom
+            assert isinstance(unknown, Var)
+            block = self.indices.value(value, I32 if fits_32_bits(value) else I64)
+            self.code.hint(block.text, hint_for(variable, "program" if len(trips) == 1 else f"tile{d}"))
+            self.indices.bind(unknown, block)
+        return program
+
+    def _grouped(self, program: BlockValue, trips: Shape) -> tuple[BlockValue, BlockValue]:
+        """The program's row and column, where a row is a point of all dimensions but the last."""
+        counts = [self.indices.operand(count, I32) for count in (product(trips[:-1]), trips[-1])]
+        order = f"tl.swizzle2d({{0}} // {{2}}, {{0}} % {{2}}, {{1}}, {{2}}, {self.schedule.grouped_rows})"
+        pair = self.blocks.apply(order, I32, program, *counts, hint="grouped")
+        row, column = (self.blocks.define(f"{pair.text}[{i}]", (), I32, "tile") for i in range(2))
+        if self.schedule.runs_backwards:
+            column = self.blocks.apply(
+                "{0} - {1}", I32, self.indices.operand(trips[-1] - 1, I32), column, hint="tile"
+            )
+        return row, column
+
+    def _read(self, tensor: Value, indices: Sequence[Expr], mask: Mask) -> BlockValue:
+        return self.tensors.read(tensor, indices, mask)
+
+    def _is_parameter(self, unknown: Var) -> bool:
+        if isinstance(unknown.source, Origin):
+            return not self.loop.contains(unknown.source.value)
+        return unknown.source is not None
+
+    def _resolve(self, unknown: Var) -> BlockValue:
+        if self._is_parameter(unknown):
+            return self.signature.integer(unknown)
+        assert isinstance(unknown.source, Origin), unknown
+        return self.frame.values[unknown.source.value]

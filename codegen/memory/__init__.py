@@ -1,0 +1,1 @@
+"""Where a kernel's tensors live, and how it loads and stores them."""

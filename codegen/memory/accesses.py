@@ -1,0 +1,220 @@
+"""Loads and stores. Each is masked by its own buffer's bounds, so none can stray, whoever asks for it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tilewright.codegen.kernel.facts import Moving
+from tilewright.codegen.kernel.indices import NOWHERE, Indices, fits_32_bits, inside
+from tilewright.codegen.memory.vectors import Alternate, lanes_along, to_whole_vectors
+from tilewright.codegen.triton.blocks import BlockAxis, BlockValue, Mask, union
+from tilewright.codegen.triton.statements import Kind
+from tilewright.compiler.analysis.bounds import simplify
+from tilewright.compiler.analysis.footprint import points_in
+from tilewright.compiler.analysis.sizes import Shape
+from tilewright.compiler.assumptions import VECTOR_BYTES
+from tilewright.compiler.ir.affine import ONE, ZERO, Call, Expr, product, total
+from tilewright.compiler.ir.types import I32, I64, ScalarType
+
+
+def row_major(shape: Shape) -> Shape:
+    return tuple(product(shape[d + 1 :]) for d in range(len(shape)))
+
+
+@dataclass(frozen=True)
+class Buffer:
+    name: str
+    pointer: str
+    element: ScalarType
+    shape: Shape
+    strides: Shape
+    is_aligned: bool
+    is_written: bool = False  # by this kernel, so a load from it stays where it is put
+
+    @property
+    def vector(self) -> int:
+        """The elements of one wide access."""
+        return VECTOR_BYTES // self.element.bytes
+
+
+@dataclass(frozen=True)
+class SliceParameters:
+    """Where a slice lies in its whole."""
+
+    offsets: Shape
+    sizes: Shape
+    strides: Shape
+    kept_dims: tuple[int, ...]
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(self.sizes[d] for d in self.kept_dims)
+
+    def to_whole(self, indices: Sequence[Expr], mask: Mask) -> tuple[Shape, Mask]:
+        given = dict(zip(self.kept_dims, indices, strict=True))
+        moved = (offset + given.get(d, ZERO) * self.strides[d] for d, offset in enumerate(self.offsets))
+        return tuple(moved), mask | inside(indices, self.shape)
+
+
+@dataclass(frozen=True)
+class Subview:
+    whole: Place
+    region: SliceParameters
+
+    @property
+    def shape(self) -> Shape:
+        return self.region.shape
+
+
+Place = Buffer | Subview
+
+
+class BufferAccess(NamedTuple):
+    buffer: Buffer
+    offset: Expr
+
+
+class Memory:
+    def __init__(self, indices: Indices) -> None:
+        self.indices, self.blocks, self.code = indices, indices.blocks, indices.blocks.code
+        self._accesses: list[BufferAccess] = []
+        self._spent_from = math.inf
+        self._doubled: dict[BlockAxis, BlockAxis] = {}  # so that both halves of the pairs come from one load
+
+    @contextmanager
+    def last_pass(self, place: Place) -> Iterator[None]:
+        """Marks the stores to `place`, and the loads from buffers as large, as the first to be evicted."""
+        while isinstance(place, Subview):
+            place = place.whole
+        self._spent_from = points_in(place.shape)
+        yield
+        self._spent_from = math.inf
+
+    @contextmanager
+    def dry_run(self) -> Iterator[list[BufferAccess]]:
+        """Emits nothing, and lists the accesses that would have been made."""
+        self._accesses = []
+        with self.code.discarded():
+            yield self._accesses
+
+    def load(self, place: Place, indices: Sequence[Expr], mask: Mask) -> BlockValue:
+        buffer, indices, mask = _locate(place, indices, mask)
+        if mask >= NOWHERE:
+            return self.blocks.constant(0, buffer.element)
+        bounds = inside(indices, buffer.shape)
+        if lanes := self._lanes_along_row(buffer, indices):
+            alternate = Alternate.of(indices[-1], lanes, buffer.vector)
+            if alternate and all(
+                axis.serial < lanes.serial for axis in self.indices.axes_of([*indices[:-1], alternate.start])
+            ):
+                return self._load_alternate(buffer, indices, mask, lanes, alternate)
+            mask = to_whole_vectors(mask - bounds, indices[-1], lanes, buffer.vector) | bounds
+        address = self._address(buffer, indices)
+        # A condition on other axes would only widen the load.
+        mask = frozenset(slack for slack in mask if set(self.indices.axes_of([slack])) <= set(address.axes))
+        address, guard = self._guard(buffer, address, mask | bounds)
+        zero = "0.0" if buffer.element.is_float else "0"
+        text = f"tl.load({address.text}{guard}{f', other={zero}' if guard else ''}{self._policy(buffer)})"
+        token = self.code.define(text, buffer.name, pinned=buffer.is_written, kind=Kind.LOAD)
+        self.code.describe(token, _moving(buffer, indices, address, mask | bounds, is_store=False))
+        return BlockValue(token, address.axes, buffer.element, zero_outside=mask)
+
+    def store(
+        self, place: Place, indices: Sequence[Expr], value: BlockValue, mask: Mask, comment: str = ""
+    ) -> None:
+        buffer, indices, mask = _locate(place, indices, mask)
+        if mask >= NOWHERE:
+            return
+        address = self._address(buffer, indices)
+        # With a stride of zero, several lanes write one address.
+        address, guard = self._guard(
+            buffer, self.blocks.broadcast(address, union(address.axes, value.axes)), mask
+        )
+        stored = self.blocks.cast(value, buffer.element)
+        if stored.type is not stored.type.widened:
+            self.code.hint(stored.text, buffer.name)
+        text = f"tl.store({address.text}, {stored.along(address.axes)}{guard}{self._policy(buffer)})"
+        self.code.do(text, comment)
+        self.code.describe(text, _moving(buffer, indices, address, mask, is_store=True))
+
+    def barrier(self) -> None:
+        """Orders this program's accesses to memory, across its threads."""
+        self.code.do("tl.debug_barrier()")
+
+    def _load_alternate(
+        self, buffer: Buffer, indices: Sequence[Expr], mask: Mask, lanes: BlockAxis, alternate: Alternate
+    ) -> BlockValue:
+        along = lanes if alternate.is_repeated else self._doubled.setdefault(lanes, BlockAxis(2 * lanes.size))
+        across = frozenset(slack for slack in mask if lanes not in self.indices.axes_of([slack]))
+        run = self.load(buffer, [*indices[:-1], alternate.start + along.expr], across)
+        return run if run.constant is not None else alternate.picked(self.blocks, run, lanes)
+
+    def _lanes_along_row(self, buffer: Buffer, indices: Sequence[Expr]) -> BlockAxis | None:
+        """The axis, if there is one, along which this load may read more than it was asked for."""
+        if not indices or buffer.is_written or not buffer.is_aligned or buffer.strides[-1] != ONE:
+            return None
+        if any(size % buffer.vector != ZERO for size in (buffer.shape[-1], *buffer.strides[:-1])):
+            return None
+        return lanes_along(indices[-1], buffer.vector)
+
+    def _policy(self, buffer: Buffer) -> str:
+        return ', eviction_policy="evict_first"' if points_in(buffer.shape) >= self._spent_from else ""
+
+    def _guard(self, buffer: Buffer, address: BlockValue, mask: Mask) -> tuple[BlockValue, str]:
+        if (condition := self.indices.condition(mask)) is None:
+            return address, ""
+        self.code.fall_back(condition.text, f"in_{buffer.name}")
+        address = self.blocks.broadcast(address, union(address.axes, condition.axes))
+        return address, f", mask={condition.along(address.axes)}"
+
+    def _address(self, buffer: Buffer, indices: Sequence[Expr]) -> BlockValue:
+        pairs = list(zip(indices, buffer.strides, strict=True))
+        flat = total(index * stride for index, stride in pairs)
+        self._accesses.append(BufferAccess(buffer, flat))
+        pointer = BlockValue(buffer.pointer, (), I64)
+        if flat.constant == 0:
+            return pointer
+        # Quotients may cancel in the sum, or show Triton that it is aligned.
+        has_quotients = any(isinstance(atom, Call) for atom in flat.atoms())
+        if flat.constant is not None or (has_quotients and buffer.strides[-1] == ONE):
+            offset = self.indices.block(simplify(flat))
+        else:
+            offset = self._offset(buffer.name, pairs, I32 if fits_32_bits(flat) else I64)
+        self.code.refine(offset.text, "offsets", f"{buffer.name}_offsets")
+        return self.blocks.apply("{0} + {1}", I64, pointer, offset, hint=f"{buffer.name}_ptrs")
+
+    def _offset(self, name: str, pairs: Sequence[tuple[Expr, Expr]], type: ScalarType) -> BlockValue:
+        """Index times stride for each dimension, which reads better than the expanded sum."""
+        terms = []
+        for d, (index, stride) in enumerate(pairs):
+            if (index * stride).constant == 0:
+                continue
+            if index.constant is None and self.indices.axes_of([index]):
+                token, kind = self.indices.block(index).text, "cols" if d == len(pairs) - 1 else "rows"
+                lanes = index.atom
+                self.code.name(
+                    token, kind, f"{kind}{lanes.size}" if isinstance(lanes, BlockAxis) else f"{name}_{kind}"
+                )
+            factors = [factor for factor in (index, stride) if factor.constant is None]
+            terms.append((factors, product(f for f in (index, stride) if f.constant is not None).offset))
+        if len(terms) == 1 and len(terms[0][0]) == 1 and terms[0][1] == 1:
+            return self.indices.block(terms[0][0][0])
+        return self.indices.sum_of_products(terms, type, hint="index")
+
+
+def _moving(
+    buffer: Buffer, indices: Sequence[Expr], address: BlockValue, mask: Mask, is_store: bool
+) -> Moving:
+    lanes = tuple((axis, axis.size) for axis in address.axes)
+    return Moving(buffer.pointer, is_store, lanes, tuple(indices), buffer.strides, mask)
+
+
+def _locate(place: Place, indices: Sequence[Expr], mask: Mask) -> tuple[Buffer, Sequence[Expr], Mask]:
+    while isinstance(place, Subview):
+        indices, mask = place.region.to_whole(indices, mask)
+        place = place.whole
+    return place, indices, mask | inside(indices, place.shape)

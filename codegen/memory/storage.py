@@ -1,0 +1,138 @@
+"""Where the tensors that are not lazy live: in registers, in their part of a result, or in scratch."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from contextlib import nullcontext
+from functools import partial
+
+from tilewright.codegen.kernel.indices import EVERYWHERE
+from tilewright.codegen.kernel.loops import Lanes, LoopNests, axes_in
+from tilewright.codegen.kernel.signature import Scratch
+from tilewright.codegen.memory.accesses import Place, SliceParameters, Subview
+from tilewright.codegen.memory.alignment import Alignment, Piece
+from tilewright.codegen.memory.tensors import Registers, Tensors, slice_parameters
+from tilewright.codegen.triton.blocks import BlockValue, Mask, union
+from tilewright.codegen.triton.names import hint_for
+from tilewright.compiler.analysis.footprint import bounds_outside
+from tilewright.compiler.analysis.sizes import Shape, origin_of
+from tilewright.compiler.bufferize.buffers import is_undefined
+from tilewright.compiler.ir.affine import ONE, ZERO, Expr, product
+from tilewright.compiler.ir.core import Value
+from tilewright.compiler.ir.ops import Slice
+
+Write = tuple[Place, Value]
+
+
+class Storage:
+    def __init__(
+        self, tensors: Tensors, loops: LoopNests, program: Expr, in_memory: Collection[Value]
+    ) -> None:
+        self.tensors, self.loops, self.memory = tensors, loops, tensors.memory
+        self.sizes, self.blocks, self.roles = tensors.sizes, tensors.blocks, tensors.environment.roles
+        self.dispatch, self.signature = tensors.environment.dispatch, tensors.environment.signature
+        self.alignment = Alignment(loops, self.memory)
+        self.program, self.in_memory = program, in_memory
+
+    def hold(
+        self, tensor: Value, block: BlockValue, lanes: Sequence[Lanes], key: Value | None = None
+    ) -> None:
+        """Keep `tensor` in registers. Should that not do, `key` is what gets moved to memory."""
+        self.loops.held.update(dimension.extent for dimension in lanes)
+        self.tensors.held[tensor] = Registers(key or tensor, block, tuple(d.axis for d in lanes))
+
+    def gather(self, tensor: Value, lanes: Sequence[Lanes]) -> BlockValue:
+        """A block that holds all of `tensor`, and has every axis."""
+        block = self.tensors.read(tensor, [dimension.index for dimension in lanes], EVERYWHERE)
+        return self.blocks.broadcast(self.blocks.widen(block), union(axes_in(lanes)))
+
+    def destination(self, write: Slice) -> Subview:
+        result = self.dispatch.results[self.dispatch.carried.index(write.whole)]
+        return Subview(self.signature.buffer(result, is_written=True), slice_parameters(write, self.sizes))
+
+    def final_place(self, tensor: Value) -> Subview | None:
+        """The part of a result that `tensor` goes to, if that is its only use and it can be built there."""
+        write = tensor.users[0] if len(tensor.uses) == 1 else None
+        if not isinstance(write, Slice) or write.parent is not self.dispatch.body.terminator:
+            return None
+        region = slice_parameters(write, self.sizes)
+        exprs = [*region.offsets, *region.sizes, *region.strides]
+        inner = {
+            v for e in exprs for leaf in e.leaves() if self.dispatch.contains(v := origin_of(leaf).value)
+        }
+        placing = {origin_of(leaf).value for offset in region.offsets for leaf in offset.leaves()}
+        grid = zip(self.dispatch.induction_vars, self.sizes.trip_counts(self.dispatch), strict=True)
+        is_private = all(variable in placing or trips == ONE for variable, trips in grid)
+        is_known = inner <= set(self.dispatch.induction_vars)
+        return self.destination(write) if is_private and is_known else None
+
+    def place(self, tensor: Value, is_updated: bool = False) -> Place:
+        """Memory for `tensor`. One that `is_updated` is not rounded to a narrow type at each step."""
+        would_round = is_updated and tensor.element is not tensor.element.widened
+        return (None if would_round else self.final_place(tensor)) or self.scratch(tensor)
+
+    def scratch(self, tensor: Value) -> Place:
+        shape = self.sizes.shape(tensor)
+        room = bounds_outside(shape, self.dispatch)
+        assert room is not None, f"{tensor} has no bound"
+        programs = product(self.sizes.trip_counts(self.dispatch))
+        scratch = Scratch(f"{hint_for(tensor, 'tile')}_scratch", (programs, *room), tensor.element.widened)
+        rank = len(shape)
+        own = SliceParameters(
+            (self.program, *[ZERO] * rank), (ONE, *shape), (ONE,) * (rank + 1), tuple(range(1, rank + 1))
+        )
+        return Subview(self.signature.scratch(scratch), own)
+
+    def write(self, writes: Sequence[Write]) -> None:
+        """Copy tensors to memory, those of one shape in one loop nest, so that they share their loads."""
+        by_shape: dict[Shape, list[Write]] = {}
+        for place, tensor in writes:
+            if self.tensors.held.get(tensor) != place and not is_undefined(tensor):
+                by_shape.setdefault(place.shape, []).append((place, tensor))
+        for shape, alike in by_shape.items():
+            if shape:
+                *outer, row = self.loops.cover(shape)
+                self.loops.each(outer, partial(self._copy_rows, alike, row, self.loops.has_looped))
+            else:
+                self._copy(alike, [], EVERYWHERE)
+
+    def _copy_rows(self, writes: Sequence[Write], row: Lanes, backwards: bool, outer: list[Expr]) -> None:
+        """Copies one block of rows. A second pass goes `backwards`, to meet what is still in the cache."""
+
+        def copy(piece: Piece, indices: list[Expr]) -> None:
+            (index,), lanes = indices, piece.lanes
+            if is_last_pass := backwards and not lanes.is_whole:
+                index = (lanes.extent - 1) // lanes.size * lanes.size - index + 2 * lanes.index
+            position, mask = piece.place(index)
+            with self.memory.last_pass(writes[0][0]) if is_last_pass else nullcontext():
+                self._copy(writes, [*outer, position], mask)
+
+        for piece in self.alignment.pieces(
+            row, lambda index: self._copy(writes, [*outer, index], EVERYWHERE)
+        ):
+            self.loops.each([piece.lanes], partial(copy, piece))
+
+    def _copy(self, writes: Sequence[Write], indices: list[Expr], mask: Mask) -> None:
+        for place, tensor in writes:
+            self.memory.store(place, indices, self.tensors.read(tensor, indices, mask), mask)
+
+    def spill(self, tensor: Value) -> None:
+        """Compute a lazy tensor now, into scratch."""
+        place = self.scratch(tensor)
+        self.memory.barrier()  # an earlier trip may still be reading
+        self.write([(place, tensor)])
+        self.memory.barrier()
+        self.tensors.held[tensor] = place
+
+    def snapshot(self, tensor: Value) -> Value:
+        """A stand-in for a tensor that is computed now, before what it reads is overwritten."""
+        copy = Value(tensor.type, tensor.owner, tensor.position, tensor.name)
+        shape = self.sizes.shape(tensor)
+        if self.loops.fits(shape) and tensor not in self.in_memory:
+            lanes = self.loops.cover(shape)
+            self.hold(copy, self.gather(tensor, lanes), lanes, key=tensor)
+        else:
+            place = self.scratch(tensor)
+            self.write([(place, tensor)])
+            self.tensors.held[copy] = place
+        return copy

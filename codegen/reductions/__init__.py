@@ -1,0 +1,1 @@
+"""Reductions, scans and contractions within a kernel."""

@@ -1,0 +1,98 @@
+"""A contraction as `tl.dot`, in a loop over its reduced dimensions that Triton can pipeline."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+from tilewright.codegen.kernel.facts import dot_operations
+from tilewright.codegen.kernel.loops import State
+from tilewright.codegen.memory.storage import Storage
+from tilewright.codegen.reductions.combining import At, ReductionEmitter
+from tilewright.codegen.triton.blocks import BlockAxis, BlockValue, Mask, lanes_in, shape_of, union
+from tilewright.codegen.triton.statements import Kind
+from tilewright.compiler.analysis.contractions import Contraction, halves_of
+from tilewright.compiler.ir.affine import Expr
+from tilewright.compiler.ir.core import Value
+from tilewright.compiler.ir.ops import Structured
+from tilewright.compiler.ir.types import F32, I8, I32
+from tilewright.compiler.plan.dot_blocks import DotBlock
+
+
+class DotReduction(ReductionEmitter):
+    def __init__(self, storage: Storage, op: Structured, contraction: Contraction, tf32: bool) -> None:
+        super().__init__(storage, op)
+        self.factors = [contraction.left, contraction.right]
+        self.sides = [sorted(contraction.rows), sorted(contraction.columns)]
+        self.type, self.tf32 = contraction.operand_type, tf32
+        self.block = DotBlock(op, contraction, self.extents, storage.dispatch)
+
+    def block_sizes(self) -> list[int]:
+        """The block size of each loop. The list is empty if the tile is too small or too large for a dot."""
+        return self.block.sizes(self.loops.schedule, self.extents[self.block.k_loop] in self.loops.held)
+
+    def fold(self, at: At) -> dict[int, BlockValue]:
+        blocks, factors = self.blocks, self.factors
+        rows, columns = map(self.axes, self.sides)
+        if columns[0].serial < rows[0].serial:  # so that the result needs no transpose
+            rows, columns, factors = columns, rows, factors[::-1]
+        depth = self.axes(self.reduced)
+        flat = (BlockAxis(lanes_in(rows)), BlockAxis(lanes_in(columns)))
+        type = I32 if self.type is I8 else F32
+        # Triton does not pipeline a load that is then transposed, so it gets axes that follow those of K.
+        later = (
+            {axis: BlockAxis(axis.size) for axis in columns}
+            if depth and columns[0].serial < depth[-1].serial
+            else {}
+        )
+
+        def step(indices: list[Expr], state: State) -> State:
+            here, mask = self.step_at(at, indices)
+            there = {
+                loop: index.substitute({a: b.expr for a, b in later.items()}) for loop, index in here.items()
+            }
+            lefts = [self._matrix(half, rows, depth) for half in self._halves(factors[0], here, mask)]
+            across = [later.get(axis, axis) for axis in columns]
+            rights = [self._matrix(half, depth, across) for half in self._halves(factors[1], there, mask)]
+            # Triton's default for f32 is TF32, on the cards that have it.
+            precision = ', input_precision="ieee"' if self.type is F32 and not self.tf32 else ""
+            options = ", out_dtype=tl.int32" if type is I32 else precision
+            (total,) = state
+            for left, right in list(itertools.product(lefts, rights))[:3]:  # low by low is below the last bit
+                addend = "" if str(total.constant) in ("0", "0.0") else f", {total.text}"
+                dot = blocks.code.define(f"tl.dot({left}, {right}{addend}{options})", "acc", kind=Kind.DOT)
+                blocks.code.describe(
+                    dot, dot_operations(self.type, self.tf32, *map(lanes_in, (rows, columns, depth)))
+                )
+                total = BlockValue(dot, flat, type)
+            return [total]
+
+        init = self.init(0, at)
+        start = (
+            blocks.broadcast(init, flat).text
+            if init.constant is not None
+            else self._matrix(init, rows, columns)
+        )
+        (product,) = self.over_reduced([BlockValue(start, flat, type, init.constant)], step)
+        axes = [*rows, *columns]
+        return {0: blocks.relabel(self._reshaped(product.text, flat, axes), axes, type)}
+
+    def _halves(self, factor: Value, at: At, mask: Mask) -> list[BlockValue]:
+        """A factor as the operands of dots: one, unless it is split."""
+        halves = self.frame(at).evaluate([factor] if self.type is F32 else halves_of(factor))
+        masked = (self.masked(half, mask, self.blocks.constant(0, half.type)) for half in halves)
+        return [self.blocks.cast(half, self.type) for half in masked]
+
+    def _matrix(self, block: BlockValue, first: Sequence[BlockAxis], second: Sequence[BlockAxis]) -> str:
+        order = [*first, *second]
+        text = self.blocks.arrange(self.blocks.broadcast(block, union(order)), order)
+        return self._reshaped(text, order, [BlockAxis(lanes_in(first)), BlockAxis(lanes_in(second))])
+
+    def _reshaped(self, text: str, old: Sequence[BlockAxis], new: Sequence[BlockAxis]) -> str:
+        return (
+            text
+            if len(old) == len(new)
+            else self.blocks.code.define(
+                f"tl.reshape({text}, {shape_of(new)})", self.blocks.code.hint_of(text), kind=Kind.LAYOUT
+            )
+        )

@@ -1,0 +1,1 @@
+"""Triton's blocks, scalars and statements, as source."""

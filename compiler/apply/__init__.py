@@ -1,0 +1,1 @@
+"""Makes each group one `scf.forall`, as its plan says."""

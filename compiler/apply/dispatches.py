@@ -1,0 +1,163 @@
+"""Groups the ops of a prepared function, and applies each group's plan, which makes it one forall."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+
+from tilewright.compiler.apply.forall import apply_plan
+from tilewright.compiler.diagnostics import Refusal, Span
+from tilewright.compiler.ir.builder import Builder
+from tilewright.compiler.ir.core import Block, Op, Value
+from tilewright.compiler.ir.ops import Forall, Function, Structured, has_effects
+from tilewright.compiler.plan.fusion.graph import Graph, name_of
+from tilewright.compiler.plan.fusion.group import Group, Setting
+from tilewright.compiler.plan.fusion.merging import Grouping
+from tilewright.compiler.plan.planner import Choice, Planner
+from tilewright.compiler.plan.schedule import Schedule
+from tilewright.compiler.plan.scheduling import record, schedule_for
+from tilewright.compiler.prepare.placement import LAZY, host_blocks, is_scalar_op
+from tilewright.compiler.prepare.rounding import round_stored
+
+
+@dataclass(frozen=True)
+class Dispatch:
+    """One forall, which becomes one kernel."""
+
+    loop: Forall
+    choice: Choice
+    schedule: Schedule
+    ops: list[str]  # what it computes, in the source's terms
+
+
+def form_dispatches(
+    function: Function, setting: Setting, planner: Planner
+) -> tuple[list[Dispatch], list[Refusal], set[Span | None]]:
+    """Returns the dispatches, the fusions refused, and the ops whose results pass between kernels."""
+    former = _Former(function, setting, planner)
+    for block in host_blocks(function.body):
+        while former.form(block):
+            pass
+    return former.dispatches(), former.refusals, former.stored
+
+
+def written_dispatches(function: Function, setting: Setting, planner: Planner) -> list[Dispatch]:
+    """Of a function that has nothing left to group."""
+    return _Former(function, setting, planner).dispatches()
+
+
+class _Former:
+    def __init__(self, function: Function, setting: Setting, planner: Planner) -> None:
+        self.function, self.setting, self.sizes, self.planner = function, setting, setting.sizes, planner
+        self.formed: dict[Op, Dispatch] = {}
+        self.refusals: list[Refusal] = []
+        self.stored: set[Span | None] = set()
+
+    def form(self, block: Block) -> bool:
+        """Returns whether there is more to do: merges of partial results are planned with their readers."""
+        graph = Graph(block, self.sizes, self.setting.kernel_scalars)
+        grouping = Grouping(graph, self.setting)
+        choices = {group: self.planner.for_group(group) for group in grouping.groups}
+        split = {group: choice for group, choice in choices.items() if choice.plan.splits(group)}
+        stored = _stored_results(graph, _crossing_results(choices))
+        passed_on = stored - set(self.function.returned)
+        self.stored |= {op.span for op in graph.nodes if not passed_on.isdisjoint(op.results)}
+        round_stored(self.function, stored)
+        positions = {op: float(position) for position, op in enumerate(block)}
+        replaced: set[Op] = set()
+        for group, choice in (split or choices).items():
+            names = _names(group.ops)
+            loop = apply_plan(group, choice.plan, stored)
+            remove_dead(loop.body)
+            self.formed[loop] = Dispatch(
+                loop, choice, schedule_for(loop, self.setting, choice.plan, group), names
+            )
+            positions[loop] = positions[group.ops[-1]]
+            replaced.update(group.ops)
+        spans = {op.span for op in replaced}
+        self.refusals += [r for r in grouping.refusals if not split or r.at in spans]
+        self._resolve_dims(block)
+        _sort(block, positions)
+        remove_dead(block, replaced)
+        return bool(split)
+
+    def dispatches(self) -> list[Dispatch]:
+        loops = [op for block in host_blocks(self.function.body) for op in block if isinstance(op, Forall)]
+        found = [self.formed.get(loop) or self._as_written(loop) for loop in loops]
+        for dispatch in found:
+            record(dispatch.loop, dispatch.schedule)
+        return found
+
+    def _as_written(self, loop: Forall) -> Dispatch:
+        choice = self.planner.for_loop(loop, self.setting)
+        names = list(dict.fromkeys([name_of(loop), *_names(loop.walk())]))
+        return Dispatch(loop, choice, schedule_for(loop, self.setting, choice.plan), names)
+
+    def _resolve_dims(self, block: Block) -> None:
+        """A tensor that is never stored cannot be asked for its size."""
+        for op in [inner for outer in block for inner in outer.walk() if inner.name == "tensor.dim"]:
+            source = op.operands[0].op
+            if isinstance(source, Structured) or (source is not None and source.name in LAZY):
+                builder = Builder.before(op)
+                op.replace([builder.value(builder.materialize(self.sizes.of(op.result)))])
+
+
+def _names(ops: Iterable[Op]) -> list[str]:
+    return list(
+        dict.fromkeys(name_of(op) for op in ops if isinstance(op, Structured) and op.name not in LAZY)
+    )
+
+
+def _crossing_results(groups: Collection[Group]) -> set[Value]:
+    """What each group reads from outside itself."""
+    crossing = set()
+    for group in groups:
+        own = {node.op for node in group.nodes}
+        crossing |= {value for node in group.nodes for value, _ in node.reads if value.op not in own}
+    return crossing
+
+
+def _stored_results(graph: Graph, crossing: set[Value]) -> set[Value]:
+    """The results read outside their group, and those of ops that are only there for their asserts."""
+    stored = graph.in_memory | crossing
+    read = {value for node in graph.nodes.values() for value, _ in node.reads}
+    return stored | {
+        op.results[0] for op in graph.nodes if read.isdisjoint(op.results) and stored.isdisjoint(op.results)
+    }
+
+
+def remove_dead(block: Block, replaced: Collection[Op] = ()) -> None:
+    """The asserts of an op that is `replaced` now stand in a dispatch."""
+    for op in reversed(list(block)):
+        if not any(result.uses for result in op.results) and (op in replaced or not has_effects(op)):
+            op.erase()
+        elif not isinstance(op, Structured):
+            for region in op.regions:
+                remove_dead(region)
+
+
+def _sort(block: Block, positions: dict[Op, float]) -> None:
+    """Put definitions before uses. Sizes and their checks go as early as they can, ahead of any launch."""
+    *ops, terminator = block
+    waiting = dict.fromkeys(ops, 0)
+    users: dict[Op, list[Op]] = {op: [] for op in ops}
+    for op in ops:
+        for source in {value.op for value in op.all_operands() if value.block is block and value.op}:
+            waiting[op] += 1
+            users[source].append(op)
+
+    def priority(op: Op) -> tuple[bool, float, int, Op]:
+        is_early = op.name == "cf.assert" or (is_scalar_op(op) and op.name != "tensor.extract")
+        return not is_early, positions.get(op, -1.0), numbers[op], op
+
+    numbers = {op: number for number, op in enumerate(ops)}
+    ready = sorted(priority(op) for op in ops if not waiting[op])
+    while ready:
+        op = heapq.heappop(ready)[-1]
+        op.move_before(terminator)
+        for user in users[op]:
+            waiting[user] -= 1
+            if not waiting[user]:
+                heapq.heappush(ready, priority(user))
+    assert not any(waiting.values()), "the dispatches depend on each other in a cycle"

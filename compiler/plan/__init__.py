@@ -1,0 +1,1 @@
+"""Chooses a plan for each dispatch, and counts what it costs."""

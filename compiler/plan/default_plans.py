@@ -1,0 +1,162 @@
+"""The rules that give a group its default plan."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tilewright.compiler.analysis.contractions import MIN_DOT_SIZE, follows_contraction
+from tilewright.compiler.analysis.footprint import padded
+from tilewright.compiler.assumptions import VECTOR_ELEMENTS
+from tilewright.compiler.ir.affine import ZERO, Expr
+from tilewright.compiler.ir.ops import Structured
+from tilewright.compiler.plan.default_dot_plans import dot_plan
+from tilewright.compiler.plan.fusion.group import Dimension, Group
+from tilewright.compiler.plan.plan import Plan, Tiles, programs_of
+from tilewright.compiler.plan.target import Target
+
+_FEW_LOADS = 12  # of which a thread has the registers to hold its full share at once
+_STENCIL_SHRINK = 4  # of a tile, and of each thread's share of it
+
+
+def is_long(target: Target, op: Structured, row: Sequence[Expr]) -> bool:
+    """Whether a reduction's rows may be too long to hold, so that it is worth making it online."""
+    limit = MIN_DOT_SIZE if follows_contraction(op) else target.resident_bytes // 8
+    if reduces_columns(op):
+        limit = max(MIN_DOT_SIZE, 8 * limit // target.line)  # a tile spans adjacent rows too
+    return math.prod(map(padded, row)) > limit
+
+
+def reduces_columns(op: Structured) -> bool:
+    """Whether adjacent elements of its input go to different results."""
+    widest = max(op.input_maps, key=lambda map: len(map.results), default=None)
+    return bool(widest and widest.results and widest.results[-1].dims().isdisjoint(op.reduction_loops))
+
+
+def spans_warps(row: Sequence[Expr], target: Target) -> bool:
+    """Whether a row is longer than one access of a warp, so that Triton would share it among several."""
+    vector = VECTOR_ELEMENTS if row and row[-1] % VECTOR_ELEMENTS == ZERO else 1
+    return math.prod(map(padded, row)) > vector * target.warp_size
+
+
+def choose_plan(group: Group) -> Plan:
+    plan = _plan(group)
+    if group.dot or plan.thread_elements or (loads := group.loads) <= _FEW_LOADS:
+        return plan
+    share = group.setting.target.thread_elements // (2 if loads <= 2 * _FEW_LOADS else 4)
+    return replace(plan, thread_elements=max(1, share), is_crowded=True)
+
+
+def _plan(group: Group) -> Plan:
+    target = group.setting.target
+    parallel = [dim for dim in group.dims if not dim.is_reduced]
+    gains_programs = group.time(parallel) > group.time(group.dims) + target.launch_bytes
+    if group.dot:
+        return dot_plan(group, group.dot, group.longest_reduced)
+    if any(node.is_stencil for node in group.nodes):
+        return _stencil_plan(group)
+    fits = group.inner(parallel) <= group.resident
+    holds_row = fits and parallel and set(parallel).isdisjoint(group.contiguous)
+    # Reductions both along and across rows: the rows can be held only if those across them are split.
+    gains_residence = not fits and 1 < group.inner(group.dims) <= group.resident
+    if len(parallel) < len(group.dims) and not holds_row and (gains_programs or gains_residence):
+        return split_plan(group)
+    return unsplit_plan(group)
+
+
+def unsplit_plan(group: Group) -> Plan:
+    """Each program has whole rows, which it holds if it can, and otherwise loops over."""
+    target, stream = group.setting.target, group.longest_reduced
+    tiles = _grown_tiles(group, [dim for dim in group.dims if not dim.is_reduced])
+    is_held = group.inner(tiles) * math.prod(tiles.values()) <= group.resident
+    if is_held or stream is None or sum(node.reduces(loop) for node, loop in stream.loops.items()) < 2:
+        return Plan.of(group, tiles, group.resident)  # the generator loops where it must
+    # Few, wide programs leave their rows in the L2 cache for a second pass.
+    passes_again = any(node.work == group.work for node in group.nodes if node not in stream.loops)
+    across = max(group.span(node, range(node.op.num_loops), [*tiles, stream]) for node in stream.loops)
+    across *= math.prod(tiles.values())
+    if passes_again:
+        block = group.resident if stream.size * across >= 3 * group.resident else group.resident // 2
+        block = min(block, 8 * target.tile_elements)
+    else:
+        block = min(group.resident // 2, target.tile_elements * (1 if across == 1 else 2))
+    prefetches = not passes_again and across == 1 and stream.extent % VECTOR_ELEMENTS == ZERO
+    prefetches = prefetches and _has_room_to_prefetch(group, stream, block)
+    return Plan.of(group, tiles, block, stream, max(1, block // across), prefetches=prefetches)
+
+
+def _stencil_plan(group: Group) -> Plan:
+    target = group.setting.target
+    smaller = replace(target, tile_elements=max(1, target.tile_elements // _STENCIL_SHRINK))
+    tiles = _grown_tiles(replace(group, setting=replace(group.setting, target=smaller)), group.dims)
+    return Plan.of(
+        group, tiles, group.resident, thread_elements=max(1, target.thread_elements // _STENCIL_SHRINK)
+    )
+
+
+def split_plan(group: Group) -> Plan:
+    """Each program reduces a band of several tiles, so that there are few partial results."""
+    target, tiles = group.setting.target, _grown_tiles(group, group.dims)
+    block = min(group.resident, group.inner(tiles) * math.prod(tiles.values()))
+    band = max((dim for dim in tiles if dim.is_reduced), key=lambda dim: dim.size / tiles[dim])
+    # A narrower tile leaves a smaller partial. The lanes of a lone reduction meet only once, at the end.
+    # Those of several meet at each step, which is free only while every thread has columns of its own.
+    narrowest = target.line * (4 if len(group.nodes) == 1 else 16)
+    for dim in tiles:
+        while not dim.is_reduced and tiles[dim] > narrowest and tiles[band] < band.size:
+            tiles[dim], tiles[band] = tiles[dim] // 2, tiles[band] * 2
+    programs_per_sm = max(1, min(4, group.resident // block))
+    steps = min(-(-programs_of(tiles) // (target.sms * programs_per_sm)), -(-band.size // tiles[band]))
+    banded = tiles | {band: tiles[band] * steps}
+    if steps == 1:
+        return Plan.of(group, tiles, group.resident)
+    if len(group.nodes) == 1:
+        return Plan.of(group, banded, target.tile_elements)  # the generator loops
+    return Plan.of(
+        group, banded, group.resident, band, tiles[band], prefetches=_has_room_to_prefetch(group, band, block)
+    )
+
+
+def _has_room_to_prefetch(group: Group, stream: Dimension, block: int) -> bool:
+    """Each stage but one keeps a block of every walked tensor in shared memory."""
+    own, target = {node.op for node in group.nodes}, group.setting.target
+    walked = {
+        tensor
+        for node in stream.loops
+        for tensor, loops in node.reads
+        if tensor.op not in own and len(loops) == node.op.num_loops
+    }
+    buffers = (target.stages - 1) * block * sum(tensor.element.bytes for tensor in walked)
+    return buffers <= target.shared_bytes
+
+
+def _grown_tiles(group: Group, grid: Sequence[Dimension]) -> Tiles:
+    """Start from tiles that coalesce, and double them while programs are both small and plentiful."""
+    target, inner = group.setting.target, group.inner(grid)
+    contiguous = [dim for dim in grid if dim in group.contiguous]
+    tiles = {dim: min(target.line, padded(dim.extent)) if dim in contiguous else 1 for dim in grid}
+    narrowest, smallest = target.line // 4, target.tile_elements // 8
+
+    def block() -> int:
+        return inner * math.prod(tiles.values())
+
+    def is_too_wide() -> bool:
+        # A narrower tile that stays in registers beats a wide one that is read again.
+        room = target.tile_elements if inner == 1 else max(group.resident // 2, inner * narrowest)
+        return programs_of(tiles) < target.sms or (block() > room and room <= group.resident)
+
+    while contiguous and block() > smallest and is_too_wide():
+        if tiles[widest := max(contiguous, key=tiles.__getitem__)] <= narrowest:
+            break
+        tiles[widest] //= 2
+    rows = [[node.extents[loop] for loop in node.op.reduction_loops] for node in group.nodes]
+    # Short rows that one warp has to itself are reduced with no barrier.
+    suits_one_warp = not contiguous and all(not dim.is_reduced for dim in grid)
+    suits_one_warp &= inner <= target.tile_elements // 4 and any(spans_warps(row, target) for row in rows)
+    largest = target.tile_elements // (4 if suits_one_warp else 1)
+    while block() < largest and (block() < smallest or programs_of(tiles) > 2 * target.sms):
+        if not (growing := [dim for dim in reversed(grid) if tiles[dim] < padded(dim.extent)]):
+            break
+        tiles[min(growing, key=lambda dim: tiles[dim] if dim in contiguous else math.inf)] *= 2
+    return tiles

@@ -1,0 +1,82 @@
+"""The block of a contraction that one `tl.dot` takes, within the tile of a forall."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from tilewright.compiler.analysis.contractions import MIN_DOT_SIZE, Contraction
+from tilewright.compiler.analysis.footprint import padded
+from tilewright.compiler.ir.affine import Expr
+from tilewright.compiler.ir.ops import Forall, Structured
+from tilewright.compiler.ir.types import I8
+from tilewright.compiler.plan.schedule import Schedule
+
+_MAX_SIDE = 256
+_MAX_ACCUMULATORS = 128 * 256
+_STEP_BYTES = 128  # of an operand's row, for each step along the reduced dimension
+
+
+class DotBlock:
+    def __init__(self, op: Structured, contraction: Contraction, extents: Sequence[Expr], loop: Forall):
+        self.op, self.contraction, self.extents = op, contraction, extents
+        self.k_loop = max(op.reduction_loops, key=self._merit_as_k)
+        self.shallowest = MIN_DOT_SIZE * (2 if contraction.operand_type is I8 else 1)
+        self.is_short = op.parent is not loop and padded(extents[self.k_loop]) <= _MAX_SIDE
+        """Triton pipelines only the innermost loop, which should be the one around a short dot."""
+
+    def sizes(self, schedule: Schedule, is_held: bool = False) -> list[int]:
+        """The block size of each loop. The list is empty if the tile is too small or too large for a dot.
+
+        If `is_held`, a tile in registers spans K.
+        """
+        sizes, lanes = self._sides(schedule.resident)
+        is_whole = self.is_short or is_held
+        if schedule.k_block and not is_whole:
+            depth = self._at_most(schedule.k_block)
+        else:
+            depth = self._deepest(schedule, sum(lanes), is_whole, is_held)
+        sizes[self.k_loop] = depth
+        # A tile in registers cannot be read a row at a time, so its other reduced loops join K.
+        for loop in self.op.reduction_loops:
+            size = padded(self.extents[loop])
+            if loop != self.k_loop and is_whole and depth * size <= _MAX_SIDE:
+                sizes[loop], depth = size, depth * size
+        return sizes if depth >= self.shallowest and self.contraction.suits_dot(*lanes) else []
+
+    def _merit_as_k(self, loop: int) -> tuple[int, ...]:
+        """Best is a loop that is long enough for a dot, and along which the operands lie in memory."""
+        length = padded(self.extents[loop])
+        adjacent = sum(loop in map.results[-1].dims() for map in self.op.input_maps if map.results)
+        return length >= MIN_DOT_SIZE, adjacent, length, loop
+
+    def _sides(self, resident: int) -> tuple[list[int], list[int]]:
+        """The block sizes of the kept loops, and the rows and columns that they make."""
+        sides = [sorted(self.contraction.rows), sorted(self.contraction.columns)]
+        sizes = [padded(n) if any(d in side for side in sides) else 1 for d, n in enumerate(self.extents)]
+        limit = min(_MAX_ACCUMULATORS, max(resident, MIN_DOT_SIZE**2))
+        while (lanes := [math.prod(sizes[loop] for loop in side) for side in sides]) and (
+            max(lanes) > _MAX_SIDE or math.prod(lanes) > limit
+        ):
+            sizes[max(sides[lanes.index(max(lanes))], key=sizes.__getitem__)] //= 2
+        return sizes, lanes
+
+    def _at_most(self, depth: int) -> int:
+        return max(self.shallowest, min(padded(self.extents[self.k_loop]), depth))
+
+    def _deepest(self, schedule: Schedule, lanes: int, is_whole: bool, is_held: bool) -> int:
+        """The most of K that is worth taking at once, and for which shared memory has room."""
+        bytes = self.contraction.operand_type.bytes
+        depth = self._at_most(_MAX_SIDE if is_whole else min(_STEP_BYTES // bytes, schedule.chunk // 4))
+        # A dot that takes all of K at once has no stages, and so has their room.
+        room = schedule.stage_bytes * (schedule.num_stages if is_held else 1)
+        while depth >= self.shallowest and lanes * depth * bytes > room:
+            depth //= 2
+        return depth
+
+
+def common_k_block(dots: Sequence[DotBlock], schedule: Schedule) -> int:
+    """The step along K of those dots that take steps, if they agree on one. Otherwise 0."""
+    found = ((dot.sizes(schedule), dot) for dot in dots if not dot.is_short)
+    depths = {sizes[dot.k_loop] if sizes else 0 for sizes, dot in found}
+    return depths.pop() if len(depths) == 1 else 0

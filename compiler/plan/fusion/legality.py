@@ -1,0 +1,211 @@
+"""Whether two groups can be one kernel, whether they should, and which dimensions they then have."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from itertools import combinations, product
+from typing import NamedTuple
+
+from tilewright.compiler.analysis.code_size import MAX_CODE
+from tilewright.compiler.ir.core import Op, Value
+from tilewright.compiler.ir.types import F32
+from tilewright.compiler.plan.fusion.graph import Loops, Node, name_of
+from tilewright.compiler.plan.fusion.group import Dimension, Group, Setting
+
+_MAX_CONTRACTIONS = 2
+_MAX_WALKED_CONTRACTIONS = 4
+_DOMINANT = 8  # a group with this many times another's volume does not give up a dimension for it
+_DOMINANT_IF_SPLIT = 64  # likewise, where programs would still divide it, and leave partial results
+
+LoopOf = dict[Node, int]
+
+
+class Shared(NamedTuple):
+    """The loops of a node of each group that run over the same thing."""
+
+    first: Node
+    second: Node
+    loops: set[tuple[int | None, int | None]]
+
+
+class _Edge(NamedTuple):
+    producer: Node
+    value: Value
+    consumer: Node
+    loops: Loops
+
+
+def joined(first: Group, second: Group, shared: Shared | None) -> Group | str:
+    """The group of both, or the reason against it."""
+    setting, nodes = first.setting, first.nodes + second.nodes
+    if len({setting.passes[node.op] for node in nodes if node.op in setting.passes}) > 1:
+        return "they are different passes over a product, and each computes it for itself"
+    if any(node.is_stencil for node in nodes) and not all(node.op.is_elementwise for node in nodes):
+        return "a stencil needs smaller tiles than a reduction does"
+    between = [*_edges(first.nodes, second.nodes), *_edges(second.nodes, first.nodes)]
+    images = _paired(first, second, between, shared)
+    dims = tuple(
+        dict.fromkeys(dim for dim in images.values() if len(dim.loops) == len(nodes) and not dim.is_ordered)
+    )
+    # An elementwise op can be computed again at other indices, but what is in registers cannot be read there.
+    may_recompute = dims and not first.dot and not second.dot
+    if any(
+        _is_scattered(edge) and not (may_recompute and edge.producer.op.is_elementwise) for edge in between
+    ):
+        return "it is read through a reshape, a window or computed indices"
+    if _chains_products_for_little(first, second, between):
+        return "a product is worth fusing into another only if it is the larger"
+    kept = {old: new for old, new in images.items() if new in dims}
+    lost = [dim for dim in [*images.values(), *first.walkable, *second.walkable] if dim not in (*dims, *kept)]
+    group = Group(setting, nodes, dims, _best_stream(nodes, dict.fromkeys(lost)))
+    is_tiny = all(dim.is_reduced for dim in dims) and group.inner([]) <= setting.target.tile_elements
+    for large, small in ((first, second), (second, first)):
+        given_up = [d for d in large.dims if not d.is_reduced and (d not in kept or kept[d].is_reduced)]
+        dominant = _DOMINANT_IF_SPLIT if all(dim in kept for dim in given_up) else _DOMINANT
+        if given_up and large.volume >= dominant * small.volume and not (small.is_heavy or is_tiny):
+            return "the larger would lose a parallel dimension to the much smaller"
+    if reason := _why_slower(group, first, second):
+        return reason
+    return group if group.code_size <= MAX_CODE else "the kernel is long enough already"
+
+
+def _paired(
+    first: Group, second: Group, edges: list[_Edge], shared: Shared | None
+) -> dict[Dimension, Dimension]:
+    """For each dimension that has a counterpart in the other group, the two as one."""
+    images: dict[Dimension, Dimension] = {}
+    for a, b in product(first.walkable, second.walkable):
+        loops = a.loops | b.loops
+        links = [edge for edge in edges if edge.producer in loops and edge.consumer in loops]
+        is_linked = (
+            (loops.get(shared.first, -1), loops.get(shared.second, -1)) in shared.loops if shared else links
+        )
+        if (
+            is_linked
+            and a not in images
+            and b not in images
+            and all(_is_aligned(e, loops, first.setting) for e in links)
+        ):
+            images[a] = images[b] = Dimension(loops)
+    return images
+
+
+def _edges(producers: Iterable[Node], consumers: Iterable[Node]) -> Iterator[_Edge]:
+    by_op: dict[Op | None, Node] = {node.op: node for node in producers}
+    for consumer in consumers:
+        for value, loops in consumer.reads:
+            if value.op in by_op:
+                yield _Edge(by_op[value.op], value, consumer, loops)
+
+
+def _is_scattered(edge: _Edge) -> bool:
+    return None in edge.loops or len(set(edge.loops)) < len(edge.loops)
+
+
+def _is_aligned(edge: _Edge, loops: LoopOf, setting: Setting) -> bool:
+    """Whether a tile of the consumer along these loops needs only that tile of the producer."""
+    producer, consumer = edge.producer.op, edge.consumer.op
+    ours, theirs = loops[edge.producer], loops[edge.consumer]
+    if not edge.producer.reduces(ours):
+        written = producer.result_maps[edge.value.position].positions
+        return (ours, theirs) in zip(written, edge.loops, strict=True)
+    # The producer is not finished after one tile, which only a sum with a repair for that can bear.
+    repair = setting.repairs.get(consumer)
+    roles = [position for position, operand in enumerate(consumer.inputs) if operand is edge.value]
+    if repair is None or len(roles) != 1 or roles[0] not in repair.inputs:
+        return False
+    has_base = repair.base is None or any(consumer.inputs[repair.base].op is node.op for node in loops)
+    if roles[0] in (repair.shift, repair.centre) and not has_base:
+        return False
+    return (ours, theirs) in zip(producer.reduction_loops, consumer.reduction_loops, strict=True)
+
+
+def _chains_products_for_little(first: Group, second: Group, edges: list[_Edge]) -> bool:
+    """Fusing a projection into attention would save little, and take the place of the scores."""
+    for feeding, fed in ((first, second), (second, first)):
+        sources = [node.results for node in feeding.nodes if node.is_product]
+        for edge in edges if sources else ():
+            if (
+                edge.consumer in fed.nodes
+                and edge.consumer.is_product
+                and max(sources) <= edge.consumer.results
+            ):
+                return not any(node.op in first.setting.repairs for node in feeding.nodes)
+    return False
+
+
+def _best_stream(nodes: tuple[Node, ...], candidates: Iterable[Dimension]) -> Dimension | None:
+    reduced = [dim for dim in candidates if dim.is_reduced]
+    edges = sorted(_edges(nodes, nodes), key=lambda edge: edge.consumer.op.order()) if reduced else []
+    if not any(node.contraction for node in nodes):
+        reduced += [
+            Dimension(a.loops | b.loops)
+            for a, b in combinations(reduced, 2)
+            if _are_side_by_side(a, b, edges)
+        ]
+    walkable = (dim for dim in reduced if _can_go_first(dim.loops, edges))
+    return max(walkable, key=lambda dim: (len(dim.loops), dim.size), default=None)
+
+
+def _are_side_by_side(first: Dimension, second: Dimension, edges: list[_Edge]) -> bool:
+    """Whether two walks are equally long and independent, as a student's and a teacher's are."""
+    if first.extent != second.extent or not first.loops.keys().isdisjoint(second.loops):
+        return False
+    both = first.loops | second.loops
+    within = (edge for edge in edges if edge.producer in both and edge.consumer in both)
+    return all((edge.producer in first.loops) == (edge.consumer in first.loops) for edge in within)
+
+
+def _can_go_first(loops: LoopOf, edges: list[_Edge]) -> bool:
+    """Whether the nodes of `loops` can finish their walk before any node that reads from them starts."""
+    has_costly_tiles = any(node.op.reduction_loops and not node.reduces(loop) for node, loop in loops.items())
+    later: set[Node] = set()
+    # A product from outside the walk would be computed again within it, and would round differently.
+    has_outer_product = any(edge.producer.is_product and edge.producer not in loops for edge in edges)
+    if has_outer_product and any(
+        e.producer not in loops and loops.get(e.consumer, -1) in e.loops for e in edges
+    ):
+        return False
+    for producer, _, consumer, _ in edges:
+        if consumer in loops and producer in later:
+            return False
+        if consumer not in loops and (producer in loops or producer in later):
+            later.add(consumer)
+            if has_costly_tiles and producer in loops and not producer.reduces(loops[producer]):
+                return False  # a second walk would compute them again
+    return True
+
+
+def _why_slower(group: Group, first: Group, second: Group) -> str | None:
+    target = group.setting.target
+    contractions = [node for node in group.nodes if node.contraction]
+    is_walked = any(dim.is_reduced and dim.loops.keys() >= set(contractions) for dim in group.walkable)
+    if len(contractions) > (_MAX_WALKED_CONTRACTIONS if is_walked else _MAX_CONTRACTIONS):
+        return "the kernel has enough contractions already"
+    for node in group.nodes:
+        limit = target.dot_width if node.contraction else target.resident_bytes // 16
+        if (
+            node.contraction
+            and node.contraction.operand_type is F32
+            and len(contractions) > 1
+            and not is_walked
+        ):
+            limit //= 2  # with no tensor cores, a thread holds the whole depth of the next dot
+        # A program that accumulates across its tiles walks those, and cannot walk another dimension too.
+        is_partial = any(node.reduces(dim.loops[node]) for dim in group.dims)
+        cut = group.dims if is_partial else group.walkable
+        if group.dot:  # its programs split or walk one reduced dimension, and take the others whole
+            cut = [dim for dim in cut if not dim.is_reduced or dim is group.longest_reduced]
+        if node.op.reduction_loops and group.span(node, node.kept_loops, cut) > limit:
+            return f"one program's part of {name_of(node.op)} would not fit in registers"
+        if node.contraction and group.span(node, node.batch_loops, cut) > 1:
+            return f"a program would have a whole batch of {name_of(node.op)}, which must go through memory"
+    if not group.dot and group.holds(group.dims):
+        return None
+    apart, saved = first.time(first.dims) + second.time(second.dims), min(first.work, second.work)
+    together = group.time(group.dims)
+    if not group.dot and len(group.dims) < len(first.dims):  # a second pass reads the rows again
+        together, saved = together * (1 + saved / group.work), saved // 4
+    if together > apart + saved + target.launch_bytes:
+        return "together they would have too few programs to fill the GPU"
+    return None

@@ -1,0 +1,1 @@
+"""The pattern driver, and the helpers that rewrites share."""

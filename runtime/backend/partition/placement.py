@@ -1,0 +1,193 @@
+"""Who runs each op of a graph: our kernels, or torch, and then why."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+from torch.fx.node import map_aggregate
+
+from tilewright.runtime.backend.lowering.elements import NotLowered
+from tilewright.runtime.backend.lowering.function import Translation, is_host_scalar
+from tilewright.runtime.backend.lowering.indexing import PARALLEL_SCATTER
+from tilewright.runtime.backend.lowering.pointwise import ALLOCATIONS
+from tilewright.runtime.backend.lowering.table import Kind, kind_of
+from tilewright.runtime.backend.nodes import (
+    IS_SCORE,
+    Symbols,
+    aliases,
+    example,
+    examples_around,
+    is_alias,
+    is_random,
+    is_size,
+    is_tensor,
+    memory_order,
+    op_name,
+    readers,
+    shape_of,
+    size_of,
+    writes_in_place,
+)
+from tilewright.runtime.backend.partition.matmuls import find_attention, has_epilogue
+from tilewright.runtime.backend.passes.checks import keep
+
+CALLERS = ("cond", "invoke_subgraph")
+_CPU = torch.device("cpu")
+_BARE_PRODUCT = "a matmul with nothing worth fusing: the vendor's library is faster"
+# By a part of the op's name.
+_LIBRARY_OPS = {
+    ("convolution",): "a convolution: the vendor's library is faster",
+    ("scaled_dot_product", "_attention_"): "standard attention: the vendor's kernel is faster",
+    (
+        "scatter",
+        "index_put",
+        "index_add",
+        "index_copy",
+        "index_fill",
+        "embedding_dense_backward",
+        "interpolate_backward",
+    ): PARALLEL_SCATTER,
+    ("tilewright.interpolate",): "at this scale or type, torch's kernels each go their own way",
+    ("aten.sort", "topk"): "a sort: torch's runs in parallel",
+}
+
+
+@dataclass(frozen=True)
+class Placement:
+    device: torch.device
+    symbols: Symbols
+    ours: dict[Node, None]  # in the graph's order, views included
+    reasons: dict[Node, str]  # for the ops that give torch work to do
+
+    def give_up(self, nodes: Iterable[Node], reason: str) -> None:
+        for node in nodes:
+            del self.ours[node]
+            self.reasons[node] = reason
+
+    def keeps_to_itself(self, node: Node) -> bool:
+        """Whether torch neither reads a result nor takes a view of it."""
+        return aliases([node]) | readers([node]) <= self.ours.keys()
+
+    def constants(self) -> set[Node]:
+        """Masks and the like, which are made elementwise from sizes alone."""
+        found: set[Node] = set()
+        for node in self.ours:
+            is_cheap = kind_of(node) in (Kind.POINTWISE, Kind.VIEW)
+            if is_cheap and all(source in found or is_size(source) for source in node.all_input_nodes):
+                found.add(node)
+        return found
+
+
+def place(graph: Graph) -> Placement:
+    placement = lowerable(graph)
+    attention = find_attention(placement.ours)
+    products = [node for node in placement.ours if kind_of(node) is Kind.PRODUCT]
+
+    def is_fused(product: Node) -> bool:
+        if IS_SCORE in product.meta:  # both passes compute it, and the library would round it otherwise
+            return bool(product.meta[IS_SCORE])
+        return product in attention.products or has_epilogue(product, placement.ours)
+
+    bare = [product for product in products if not is_fused(product)]
+    placement.give_up(bare, _BARE_PRODUCT)
+    for node in list(reversed(placement.ours)):
+        if (reason := _why_not_for_torch(node)) and not placement.keeps_to_itself(node):
+            placement.give_up([node], reason)
+    return placement
+
+
+def lowerable(graph: Graph) -> Placement:
+    """With every op that can be ours."""
+    placement = Placement(_main_device(graph), Symbols(graph), {}, {})
+    refusals: dict[Hashable, str | None] = {}  # a model's layers repeat
+    for node in graph.nodes:
+        if node.op != "call_function":
+            continue
+        key = _use(node) if kind_of(node) and not _raises(node) else node
+        if key not in refusals:
+            refusals[key] = _refusal(node, placement)
+        if (refusal := refusals[key]) is None:
+            placement.ours[node] = None
+        elif _is_work(node):
+            placement.reasons[node] = refusal
+    return placement
+
+
+def _main_device(graph: Graph) -> torch.device:
+    """Beside an accelerator's tensors, the CPU's are the host's, and meta ones are attention's seeds."""
+    devices = [example(node).device for node in graph.nodes if is_tensor(node)]
+    return min(devices, key=lambda device: (device.type == "cpu", device.type == "meta"), default=_CPU)
+
+
+def _raises(node: Node) -> bool:
+    return any(user.target is keep and user.args[1] for user in node.users)
+
+
+def _is_work(node: Node) -> bool:
+    """Not arithmetic on sizes, a view, or the choice of one result among several."""
+    if is_alias(node) or node.target is keep or op_name(node).startswith("aten.sym_"):
+        return False
+    return any(isinstance(value, torch.Tensor) for value in examples_around(node))
+
+
+def _use(node: Node) -> Any:
+    """All that decides whether an op of the table can be lowered here."""
+
+    def described(arg: Any) -> Any:
+        value = example(arg) if isinstance(arg, Node) else arg
+        if isinstance(value, torch.Tensor) and not value.is_nested:
+            return value.dtype, value.device, value.layout, shape_of(value)
+        return size_of(value) if isinstance(value, torch.SymInt) else (type(arg), arg)
+
+    return node.target, map_aggregate((node, node.args, tuple(node.kwargs.items())), described)
+
+
+def _refusal(node: Node, placement: Placement) -> str | None:
+    try:
+        _try_lowering(node, placement)
+    except NotLowered as refusal:
+        return refusal.message
+    return None
+
+
+def _try_lowering(node: Node, placement: Placement) -> None:
+    if _raises(node):
+        raise NotLowered("eager mode raises an error for such arguments")
+    if kind_of(node) is None:
+        raise NotLowered(_why_absent(node))
+    device, sources = placement.device, [source for source in node.all_input_nodes if not is_size(source)]
+    if device.type not in ("cuda", "cpu", "meta"):
+        raise NotLowered(f"kernels do not run on {device.type}")
+    for each in (node, *(source for source in sources if not is_host_scalar(source, device))):
+        if not is_tensor(each) or example(each).layout != torch.strided or example(each).is_nested:
+            raise NotLowered("it works on something other than dense tensors")
+        if example(each).device != device:
+            raise NotLowered(f"it works on {example(each).device}, and the graph's kernels on {device}")
+    if not all(map(placement.symbols.determine, examples_around(node))):
+        raise NotLowered("a size depends on the contents of a tensor")
+    if node.kwargs.get("pin_memory"):
+        raise NotLowered("its result is in pinned memory")
+    Translation(sources, placement.symbols, device).add(node)
+
+
+def _why_not_for_torch(node: Node) -> str | None:
+    """Why only kernels may read a kernel's result, as when `x[:, 1:] = y` gives it the layout of a view."""
+    if kind_of(node) is not Kind.VIEW and memory_order(example(node)) is None:
+        return "its result has gaps or overlaps in memory"
+    return "an allocation" if node.target in ALLOCATIONS else None
+
+
+def _why_absent(node: Node) -> str:
+    name = op_name(node)
+    if name in CALLERS:
+        return "control flow: each graph that it calls is compiled by itself"
+    for parts, reason in _LIBRARY_OPS.items():
+        if any(part in name for part in parts):
+            return reason
+    if is_random(node):
+        return "random numbers: torch's generator gives the same ones as in eager mode"
+    return "it writes to an input" if writes_in_place(node) else "it has no lowering"

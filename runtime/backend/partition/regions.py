@@ -1,0 +1,127 @@
+"""Makes a kernel of each step that is ours."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.fx import Node
+
+from tilewright.compiler.diagnostics import Error, Source
+from tilewright.compiler.ir.types import I8, TensorType
+from tilewright.compiler.plan.target import Target
+from tilewright.runtime.backend.graphs import Region
+from tilewright.runtime.backend.lowering.function import Translation, is_host_scalar, plain_name
+from tilewright.runtime.backend.lowering.table import Kind, kind_of
+from tilewright.runtime.backend.nodes import Size, example, hint, is_size, is_tensor, memory_order, op_name
+from tilewright.runtime.backend.partition.placement import Placement
+from tilewright.runtime.backend.partition.steps import Partition, Step
+from tilewright.runtime.compilation import Compilation
+from tilewright.runtime.kernel import Kernel
+from tilewright.runtime.launch import triton_api
+from tilewright.runtime.tuning.plan_files import PlanFile
+
+_REMEMBERED_KERNELS = 1024
+_OPS_IN_A_NAME = 3
+
+
+@dataclass(frozen=True)
+class Settings:
+    target: Target | None = None
+    tune: bool = False
+    plans: PlanFile | None = None
+
+
+@dataclass(frozen=True)
+class Call:
+    """The kernel takes `inputs`, then `sizes`, and then an empty tensor if nothing else names its device."""
+
+    region: Region
+    inputs: Sequence[Node]
+    sizes: Sequence[Size]
+    needs_device: bool
+    results: Sequence[Node]
+
+
+def calls_of(partition: Partition, placement: Placement, settings: Settings) -> dict[Step, Call]:
+    """For the steps of ours that compute something which another step needs."""
+    work = {step: partition.with_inlined(step) for step in partition.steps if step.is_ours}
+    read = [_inputs(work.get(step, step.nodes)) for step in partition.steps]
+    stored = {partition.stored(node) for inputs in read for node in inputs}
+    results = {step: stored.intersection(step.nodes) for step in work}
+    return {
+        step: _call(nodes, [node for node in nodes if node in results[step]], placement, settings)
+        for step, nodes in work.items()
+        if results[step]
+    }
+
+
+def _inputs(nodes: Sequence[Node]) -> list[Node]:
+    members, read = set(nodes), (source for node in nodes for source in node.all_input_nodes)
+    return list(dict.fromkeys(source for source in read if source not in members and not is_size(source)))
+
+
+def _call(nodes: Sequence[Node], results: Sequence[Node], placement: Placement, settings: Settings) -> Call:
+    inputs = _inputs(nodes)
+    translation = Translation(inputs, placement.symbols, placement.device)
+    for node in nodes:
+        translation.add(node)
+    returned = [translation.laid_out(node, memory_order(example(node))) for node in results]
+    sizes = translation.emitter.size_arguments
+    needs_device = all(is_host_scalar(node, placement.device) for node in inputs)
+    if needs_device:
+        translation.emitter.builder.block.add_arg(TensorType((0,), I8))
+    text = str(translation.finish(_name(nodes), returned))
+    with unset_fake_temporarily():
+        examples = [*(_meta(node, placement.device) for node in inputs), *map(placement.symbols.hint, sizes)]
+        examples += [torch.empty(0, dtype=torch.int8, device="meta")] * needs_device
+    ops = tuple(op_name(node) for node in nodes if kind_of(node) is not Kind.VIEW)
+    region = Region(ops, text, _kernel(text, settings), tuple(examples))
+    return Call(region, inputs, sizes, needs_device, results)
+
+
+def compile_together(regions: Iterable[Region], target: Target) -> None:
+    """Fills Triton's cache in several threads, where the first calls would compile one kernel at a time."""
+    distinct = {(region.kernel, _layouts(region.arguments)): region for region in regions}.values()
+    # If the traced layouts cannot be compiled for, the call says so, or finds that its own can.
+    with unset_fake_temporarily(), contextlib.suppress(Error):
+        calls = [call for region in distinct for call in region.kernel.kernel_calls(region.arguments, target)]
+        triton_api.compile_all(calls, target)
+
+
+def _layouts(arguments: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple((a.shape, a.stride()) if isinstance(a, torch.Tensor) else a for a in arguments)
+
+
+@functools.lru_cache(_REMEMBERED_KERNELS)
+def _kernel(text: str, settings: Settings) -> Kernel:
+    """Equal regions, as in the layers of a model, share one."""
+    return Kernel(
+        Compilation(Source("<torch.compile>", text)), settings.target, settings.tune, settings.plans
+    )
+
+
+def _name(nodes: Sequence[Node]) -> str:
+    """From the user's ops that do the most, as a profile will show it."""
+    work = [node for node in nodes if kind_of(node) is not Kind.VIEW]
+    work = [node for node in work if any(map(is_tensor, node.all_input_nodes))] or work
+    work.sort(key=lambda node: kind_of(node) not in (Kind.PRODUCT, Kind.REDUCTION))
+    origins = (node.meta.get("original_aten") for node in work)
+    names = (
+        o.__name__.split(".")[0].strip("_") if o else plain_name(n)
+        for o, n in zip(origins, work, strict=True)
+    )
+    return "_".join(["fused", *list(dict.fromkeys(names))[:_OPS_IN_A_NAME]])
+
+
+def _meta(node: Node, device: torch.device) -> Any:
+    value = example(node)
+    if not is_host_scalar(node, device):
+        layout = [hint(n) for n in value.shape], [hint(n) for n in value.stride()]
+        return torch.empty_strided(*layout, dtype=value.dtype, device="meta")
+    return 1  # kernels are not specialised on these, and this suits every type

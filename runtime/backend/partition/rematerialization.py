@@ -1,0 +1,98 @@
+"""Splits a joint graph into its two passes, which decides what is saved and what is computed again."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+import torch
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch.fx import Graph, GraphModule, Node
+from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import CheckpointPolicy
+
+from tilewright.runtime.backend.lifetimes import mark_saved
+from tilewright.runtime.backend.lowering.table import Kind, kind_of
+from tilewright.runtime.backend.nodes import (
+    example,
+    is_tensor,
+    may_be_random,
+    packet,
+    reach,
+    readers,
+    writes_in_place,
+)
+from tilewright.runtime.backend.partition.accuracy import split_in_agreement
+from tilewright.runtime.backend.partition.matmuls import find_attention, operands
+from tilewright.runtime.backend.partition.placement import lowerable
+from tilewright.runtime.backend.passes.attention import draw_masks_apart, shorten_row_sums
+from tilewright.runtime.backend.passes.liveness import drop_needless_keeps
+from tilewright.runtime.backend.passes.padding import share_padded_operands
+
+aten = torch.ops.aten
+_LEAST_BUDGET = 1e-6
+
+
+def split_passes(joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, **options: Any) -> Any:
+    """By torch's minimum cut, but attention's scores are never saved: only the statistics of their rows."""
+    graph = joint.graph
+    drop_needless_keeps(joint, num_fwd_outputs)
+    draw_masks_apart(graph)
+    share_padded_operands(graph)
+    results = [n for n in tree_leaves(graph.output_node().args)[:num_fwd_outputs] if isinstance(n, Node)]
+    forward = reach(results, lambda node: node.all_input_nodes)
+    placement = lowerable(graph)
+    attention, constants = find_attention(placement.ours), placement.constants()
+    shorten_row_sums(attention, forward)
+    scores_and_masks = reach(attention.scores, lambda node: constants.intersection(node.all_input_nodes))
+    # To save a constant that no kernel stores anyway would cost a launch.
+    unstored = {
+        node for node in constants if all(user in placement.ours for user in forward & readers([node]))
+    }
+    repeated = scores_and_masks | _copies_read_by(attention.products & forward) | (unstored - set(results))
+    policies = dict.fromkeys(repeated, CheckpointPolicy.MUST_RECOMPUTE)
+    policies |= dict.fromkeys(_readers_of_overwritten_inputs(graph), CheckpointPolicy.MUST_SAVE)
+    for node in forward.intersection(policies):
+        if "recompute" not in node.meta:  # else the user's checkpoint has decided
+            node.meta.update(recompute=policies[node], ac_graph_id=0)
+    for node in filter(may_be_random, graph.nodes):  # a checkpoint saves the generator's state instead
+        node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
+    split = partial(min_cut_rematerialization_partition, joint, inputs, num_fwd_outputs=num_fwd_outputs)
+    with _budgets_above_zero(graph):
+        passes = split_in_agreement(joint, partial(split, **options), attention)
+    mark_saved(passes[0].graph, passes[1].graph, num_fwd_outputs)
+    return passes
+
+
+def _budgets_above_zero(graph: Graph) -> Any:
+    """With a memory budget of zero, torch would compute again even what must be saved."""
+    for meta in (each for node in graph.nodes for each in (node.meta, node.meta.get("custom", {}))):
+        meta.update({key: _LEAST_BUDGET for key in meta if "memory_budget" in str(key) and meta[key] == 0})
+    config: Any = torch._functorch.config
+    return config.patch(activation_memory_budget=config.activation_memory_budget or _LEAST_BUDGET)
+
+
+def _copies_read_by(products: Iterable[Node]) -> set[Node]:
+    """torch copies what it transposes, repeats, widens or scales for a matmul. Kernels read the original."""
+
+    def is_copy(node: Node) -> bool:
+        if packet(node) in (aten._to_copy, aten.mul, aten.div):
+            sizes = [example(source).itemsize for source in node.all_input_nodes if is_tensor(source)]
+            return len(sizes) == 1 and example(node).itemsize >= sizes[0]
+        return kind_of(node) is Kind.VIEW or packet(node) in (aten.clone, aten.repeat)
+
+    read = (operand for product in products for operand in operands(product))
+    return reach(filter(is_copy, read), lambda node: filter(is_copy, node.all_input_nodes))
+
+
+def _readers_of_overwritten_inputs(graph: Graph) -> set[Node]:
+    """Run again in the backward pass, they would read the new contents.
+
+    A plain clone of an input counts too: it is made because someone will write to the input after the call.
+    """
+    written = (node.all_input_nodes[0] for node in graph.nodes if writes_in_place(node))
+    clones = graph.find_nodes(op="call_function", target=aten.clone.default)
+    return readers(written) | {
+        clone for clone in clones if clone.args[0].op == "placeholder" and not clone.kwargs
+    }

@@ -1,0 +1,1 @@
+"""Rewrites of traced graphs, and the decompositions that make them."""

@@ -1,0 +1,1 @@
+"""Counts and describes what a call would do."""

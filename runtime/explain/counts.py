@@ -1,0 +1,80 @@
+"""The counts of each launch of a call. Triton compiles nothing for them."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+
+from tilewright.codegen.program import KernelSource
+from tilewright.compiler.plan.cost import Counts
+from tilewright.compiler.plan.hardware import hardware_of, resident_programs
+from tilewright.compiler.plan.target import Target
+from tilewright.compiler.plan.work import LOOKUP, PROGRAMS, argument_name
+from tilewright.runtime.explain.iteration_spaces import IterationSpace
+from tilewright.runtime.explain.traffic import Cache, Extent, count_buffers
+from tilewright.runtime.launch.dry_run import Rehearsal, Step, distinct_elements, span_of
+
+_REGISTERS, _REGISTERS_WITH_DOTS = 64, 168  # of a thread, before the assembler has said
+
+
+class Usage(NamedTuple):
+    """What limits a kernel's occupancy."""
+
+    registers: int  # of a thread
+    shared_bytes: int  # of a program
+
+
+def count_launches(rehearsal: Rehearsal, target: Target, usage: Mapping[str, Usage]) -> list[Counts]:
+    """`usage` is of the kernels that have been compiled. The occupancy of any other is estimated."""
+    counted: dict[object, Counts] = {}  # a loop on the host repeats its launches
+    found = []
+    for step in rehearsal.steps:
+        key = (step.kernel, step.programs, *(_extent(a) if torch.is_tensor(a) else a for a in step.args))
+        if key not in counted:
+            kernel = rehearsal.loaded.program.kernels[step.kernel]
+            counted[key] = _count(kernel, step, target, usage.get(step.kernel) or _estimated_usage(kernel))
+        found.append(counted[key])
+    return found
+
+
+def _count(kernel: KernelSource, step: Step, target: Target, usage: Usage) -> Counts:
+    work, schedule = kernel.work, kernel.dispatch.schedule
+    values = {argument_name(i): float(arg) for i, arg in enumerate(step.args) if isinstance(arg, int)}
+    space = IterationSpace(work.grid, {**values, PROGRAMS: float(step.programs), LOOKUP: 1.0})
+    resident = resident_programs(target, schedule.num_warps, *usage)
+    running = min(step.programs, resident * target.sms)
+    cache = Cache(hardware_of(target).l2_bytes, running, schedule.grouped_rows)
+    extents = {i: _extent(arg) for i, arg in enumerate(step.args) if isinstance(arg, torch.Tensor)}
+
+    operations = {True: Counter[str](), False: Counter[str]()}
+    for each in work.operations:
+        operations[each.on_tensor_cores][each.unit] += round(each.number * space.trips(each.loops))
+    # The loads of one loop body are issued together, and a pipelined loop issues those of several trips.
+    ahead = max(1, schedule.num_stages - 1) if work.dot_operand_bytes or schedule.prefetches else 1
+    bodies = dict.fromkeys(transfer.loops for transfer in work.transfers if not transfer.is_store)
+    waits = math.fsum(space.trips(loops) / (ahead if loops else 1) for loops in bodies)
+    return Counts(
+        buffers=count_buffers(work, space, extents, cache),
+        tensor_core_operations=dict(+operations[True]),
+        scalar_operations=dict(+operations[False]),
+        programs=step.programs,
+        resident_programs=resident,
+        serial_loads=waits / step.programs,
+        is_exact=work.is_exact,
+    )
+
+
+def _estimated_usage(kernel: KernelSource) -> Usage:
+    schedule, operand_bytes = kernel.dispatch.schedule, kernel.work.dot_operand_bytes
+    registers = schedule.registers or (_REGISTERS_WITH_DOTS if operand_bytes else _REGISTERS)
+    return Usage(registers, operand_bytes * schedule.num_stages)
+
+
+def _extent(tensor: torch.Tensor) -> Extent:
+    layout = tensor.shape, tensor.stride()
+    strides = (stride for size, stride in zip(*layout, strict=True) if size > 1 and stride)
+    return Extent(tensor.itemsize, distinct_elements(*layout), span_of(*layout), min(strides, default=1))

@@ -1,0 +1,1 @@
+"""Runs Triton kernels on CPU tensors."""

@@ -1,0 +1,1 @@
+"""A kernel as a torch op: gradients, tracing, batching and sharding."""

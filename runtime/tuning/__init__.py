@@ -1,0 +1,1 @@
+"""Chooses among plans: by whether their kernels fit, and by timing them."""

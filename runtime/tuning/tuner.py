@@ -1,0 +1,117 @@
+"""Times the candidates of each dispatch in turn, and keeps the fastest that agrees with the default."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import Any, Protocol
+
+from rich.console import Console
+from rich.markup import escape
+from rich.progress import Progress
+
+from tilewright.compiler.apply.dispatches import Dispatch
+from tilewright.compiler.diagnostics import CompileError
+from tilewright.compiler.ir.ops import Function
+from tilewright.compiler.plan.candidates import SETTINGS
+from tilewright.compiler.plan.plan import Plan
+from tilewright.compiler.plan.planner import Planner
+from tilewright.compiler.plan.target import Target
+from tilewright.runtime.tuning import timing
+from tilewright.runtime.tuning.agreement import agree
+
+BUDGET_SECONDS = 10.0  # for each kernel
+# A smaller gain may be noise.
+_MARGIN_OF_A_KERNEL, _MARGIN_OF_A_CALL = 0.02, 0.005
+
+Call = Callable[[], Sequence[Any]]
+
+
+class Subject(Protocol):
+    """A function on one call's arguments."""
+
+    def dispatches(self, planner: Planner) -> dict[str, Dispatch]:
+        """By their keys, with their alternatives."""
+
+    def call(self, planner: Planner) -> Call: ...
+
+    def costs(self, planner: Planner) -> dict[str, float]: ...
+
+    def is_worth_timing(self, planner: Planner, key: str) -> bool:
+        """Whether it makes kernels that no earlier planner did, and the one of `key` fits."""
+
+
+def candidates_of(dispatch: Dispatch, target: Target) -> list[Plan]:
+    return [*dispatch.choice.candidates, *_settings_of(lambda: dispatch, target)]
+
+
+def _settings_of(latest: Callable[[], Dispatch], target: Target) -> Iterator[Plan]:
+    """Each kind of setting is varied from the best plan so far."""
+    for vary in SETTINGS:
+        dispatch = latest()
+        yield from vary(dispatch.schedule, dispatch.choice.plan, target)
+
+
+class Tuner:
+    """A whole call is timed, so that each kernel finds its inputs, and the cache, as it really would."""
+
+    def __init__(self, function: Function, subject: Subject, start: Planner) -> None:
+        self._function, self._subject, self.best = function, subject, start
+        self._dispatches = subject.dispatches(start)
+        call = subject.call(start)
+        self._expected, self._seconds = call(), timing.gpu_seconds(call)
+
+    def run(self, settled: Collection[str]) -> Planner:
+        """Returns a planner that is told the plan of every dispatch. Those `settled` keep theirs."""
+        done, console = set(settled), Console(stderr=True)
+        with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+            task = progress.add_task(escape(f"tuning @{self._function.symbol}"))
+            # A winner that splits a reduction brings a dispatch to merge its parts.
+            while pending := [key for key in self._dispatches if key not in done]:
+                total = len(self._dispatches)
+                progress.update(task, total=total, completed=total - len(pending))
+                self._tune(pending[0])
+                done.add(pending[0])
+        return self.best.told({key: dispatch.choice.plan for key, dispatch in self._dispatches.items()})
+
+    def _tune(self, key: str) -> None:
+        margin = max(_MARGIN_OF_A_KERNEL / len(self._dispatches), _MARGIN_OF_A_CALL)
+        started, tilings = time.monotonic(), self._dispatches[key].choice.candidates
+        # The likeliest go first, in case the budget does not reach the others.
+        costs = {plan: self._cost({key: plan}) for plan in _until(started + BUDGET_SECONDS / 4, tilings)}
+        ranked = sorted(tilings, key=lambda plan: costs.get(plan, math.inf))
+        settings = _settings_of(lambda: self._dispatches[key], self.best.target)
+        for plan in _until(started + BUDGET_SECONDS, itertools.chain(ranked, settings)):
+            planner = self.best.told({key: plan})
+            if (seconds := self._time(planner, key)) < self._seconds * (1 - margin):
+                self.best, self._seconds = planner, seconds
+                self._dispatches = self._subject.dispatches(planner)
+                if key not in self._dispatches:
+                    return
+
+    def _cost(self, plans: dict[str, Plan]) -> float:
+        try:
+            return sum(self._subject.costs(self.best.told(plans)).values())
+        except CompileError:
+            return math.inf
+
+    def _time(self, planner: Planner, key: str) -> float:
+        try:
+            if not self._subject.is_worth_timing(planner, key):
+                return math.inf
+            call = self._subject.call(planner)
+            return timing.gpu_seconds(call) if agree(self._function, self._expected, call()) else math.inf
+        except CompileError:
+            return math.inf
+
+
+def _until(deadline: float, plans: Iterable[Plan]) -> Iterator[Plan]:
+    """Stops once a trial as long as the longest so far would end too late."""
+    longest = 0.0
+    for plan in plans:
+        if (now := time.monotonic()) + longest > deadline:
+            return
+        yield plan
+        longest = max(longest, time.monotonic() - now)
