@@ -38,7 +38,7 @@ from tilewright.compiler.prepare.padding import pad_contractions
 from tilewright.compiler.prepare.placement import host_blocks, place_scalars
 from tilewright.compiler.prepare.repeated_sums import settle_repeated_sums
 from tilewright.compiler.prepare.rounding import round_across_boundaries, round_before_steps
-from tilewright.compiler.prepare.split_arg_reductions import split_selections
+from tilewright.compiler.prepare.split_arg_reductions import split_arg_reductions
 from tilewright.compiler.prepare.split_scans import split_scans
 
 AfterPass = Callable[[str, Function], None]
@@ -138,11 +138,13 @@ def _make_online(block: Block, setting: Setting) -> None:
     def is_worth_it(op: Structured, row: Sequence[Expr]) -> bool:
         return not pinned(op) and is_long(setting.target, op, row)
 
-    setting.repairs.update(make_online(block, setting.sizes, is_worth_it))
+    setting.rescalings.update(make_online(block, setting.sizes, is_worth_it))
 
 
 def _recompute_products(block: Block, setting: Setting) -> None:
-    setting.passes.update(recompute_products(block, setting.sizes, setting.target.dot_width, setting.repairs))
+    setting.passes.update(
+        recompute_products(block, setting.sizes, setting.target.dot_width, setting.rescalings)
+    )
 
 
 def _assign_buffers(block: Block, setting: Setting) -> None:
@@ -179,7 +181,7 @@ PREPARE: dict[str, LoweringPass] = {
     ),
     "detach-shared-outs": lambda s: detach_shared_outs(s.function, s.sizes),
     "serialize-unbounded-foralls": _serialize_unbounded,
-    "split-arg-reductions": _on_blocks(lambda block, s: split_selections(block, s.sizes, s.target)),
+    "split-arg-reductions": _on_blocks(lambda block, s: split_arg_reductions(block, s.sizes, s.target)),
     "split-scans": _on_blocks(lambda block, s: split_scans(block, s.sizes, s.target)),
     "place-scalars": lambda s: s.setting.kernel_scalars.update(place_scalars(s.function)),
     "make-online": _on_blocks(_make_online, leaves_dead_ops=True),

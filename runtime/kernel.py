@@ -27,7 +27,7 @@ from tilewright.runtime.arguments import (
 )
 from tilewright.runtime.compilation import Compilation, known_target
 from tilewright.runtime.explain.report import Report, explain, kernel_calls
-from tilewright.runtime.launch.dry_run import Rehearsal
+from tilewright.runtime.launch.dry_run import DryRun
 from tilewright.runtime.launch.launchers import Host, target_of
 from tilewright.runtime.launch.triton_api import KernelCall
 from tilewright.runtime.launch.warm_calls import WarmCalls, allows_tf32
@@ -180,11 +180,11 @@ class Kernel:
         loaded, refusals = self._variants.get(request.assumptions, planner)
         return explain(self.function.symbol, loaded, request.args, request.target, refusals)
 
-    def rehearse(self, args: Sequence[Any], target: str | None = None) -> Rehearsal:
+    def dry_run(self, args: Sequence[Any], target: str | None = None) -> DryRun:
         """A dry run of a call under the default or saved plans, for which Triton compiles nothing."""
         request = self._request(checked_arguments(self.function, args, runs=False), target)
         planner = self._variants.first_planner(request.target)
-        return Rehearsal(self._variants.get(request.assumptions, planner).loaded, request.args)
+        return DryRun(self._variants.get(request.assumptions, planner).loaded, request.args)
 
     def kernel_calls(self, args: Sequence[Any], on: Planner | Target) -> list[KernelCall]:
         """What a first call would hand to Triton, for those who compile many kernels at once."""

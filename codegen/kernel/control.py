@@ -9,7 +9,7 @@ from tilewright.codegen.kernel.loops import Lanes, axes_in
 from tilewright.codegen.memory.accesses import Place, Subview
 from tilewright.codegen.memory.storage import Storage, Write
 from tilewright.codegen.memory.tensors import slice_parameters
-from tilewright.codegen.reductions.arg_reductions import ArgReduction
+from tilewright.codegen.reductions.arg_reductions import ArgReductionEmitter
 from tilewright.codegen.reductions.combining import (
     CombiningReduction,
     ReductionEmitter,
@@ -18,7 +18,7 @@ from tilewright.codegen.reductions.combining import (
 )
 from tilewright.codegen.reductions.contractions import DotReduction
 from tilewright.codegen.triton.blocks import BlockValue, union
-from tilewright.compiler.analysis.arg_reductions import selection_of
+from tilewright.compiler.analysis.arg_reductions import arg_reduction_of
 from tilewright.compiler.analysis.bounds import is_nonnegative, simplify
 from tilewright.compiler.analysis.contractions import contraction_of
 from tilewright.compiler.analysis.coverage import iterations_are_disjoint
@@ -70,8 +70,8 @@ class Statements:
                 return CombiningReduction(storage, op, combiners)
             if scan := scan_of(op):
                 return Scan(storage, op, *scan)
-            if selection := selection_of(op):
-                return ArgReduction(storage, op, selection)
+            if arg_reduction := arg_reduction_of(op):
+                return ArgReductionEmitter(storage, op, arg_reduction)
         return SequentialReduction(storage, op)
 
     def _loop(self, op: SerialLoop) -> None:

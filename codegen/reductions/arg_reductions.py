@@ -9,7 +9,7 @@ from tilewright.codegen.memory.alignment import Piece
 from tilewright.codegen.memory.storage import Storage
 from tilewright.codegen.reductions.combining import At, ReductionEmitter
 from tilewright.codegen.triton.blocks import BlockValue
-from tilewright.compiler.analysis.arg_reductions import Selection
+from tilewright.compiler.analysis.arg_reductions import ArgReduction
 from tilewright.compiler.analysis.reductions import backward_slice
 from tilewright.compiler.ir.affine import Expr, Var
 from tilewright.compiler.ir.core import Value
@@ -21,12 +21,12 @@ _POSITIONAL = ("linalg.index", "affine.", "arith.constant", "arith.index_cast")
 _SKIPPING_NAN = {"arith.maximumf": "arith.maxnumf", "arith.minimumf": "arith.minnumf"}
 
 
-class ArgReduction(ReductionEmitter):
+class ArgReductionEmitter(ReductionEmitter):
     """An arg-reduction: each block's extreme element is compared with the best so far."""
 
-    def __init__(self, storage: Storage, op: Structured, selection: Selection) -> None:
+    def __init__(self, storage: Storage, op: Structured, arg_reduction: ArgReduction) -> None:
         super().__init__(storage, op)
-        self.selection = selection
+        self.arg_reduction = arg_reduction
 
     def fold(self, at: At) -> dict[int, BlockValue]:
         kept = self.axes(self.kept)
@@ -34,7 +34,7 @@ class ArgReduction(ReductionEmitter):
         (loop,), row = self.reduced, self.lanes[self.reduced[0]]
 
         def touch(index: Expr) -> None:
-            self.frame(self.step_at(at, [index])[0]).evaluate([self.selection.term])
+            self.frame(self.step_at(at, [index])[0]).evaluate([self.arg_reduction.term])
 
         for piece in self.storage.alignment.pieces(row, touch, in_order=True):
             self.lanes[loop] = piece.lanes
@@ -43,17 +43,19 @@ class ArgReduction(ReductionEmitter):
         return dict(enumerate(state))
 
     def _step(self, at: At, piece: Piece, indices: list[Expr], state: State) -> State:
-        blocks, selection, row = self.blocks, self.selection, piece.lanes
+        blocks, arg_reduction, row = self.blocks, self.arg_reduction, piece.lanes
         position, counted = piece.place(indices[0])
         here, mask = self.step_at(at, [position])
         frame = self.frame(here, counted)
-        term, best = blocks.widen(frame.evaluate([selection.term])[0]), state[selection.best]
+        term, best = blocks.widen(frame.evaluate([arg_reduction.term])[0]), state[arg_reduction.best]
         lane, in_range = self.indices.value(row.index, I32), self.indices.condition(mask | counted)
-        counts = self._before_nan(term, lane, in_range) if selection.stops_at_nan else in_range
-        extreme = self._extreme(_SKIPPING_NAN.get(selection.extremum, selection.extremum), term, counts)
+        counts = self._before_nan(term, lane, in_range) if arg_reduction.stops_at_nan else in_range
+        extreme = self._extreme(
+            _SKIPPING_NAN.get(arg_reduction.extremum, arg_reduction.extremum), term, counts
+        )
         ties = blocks.both(counts, blocks.apply("{0} == {1}", I1, term, extreme))
-        winner, nobody = self._end(ties, lane, last=selection.last_wins)
-        relation = (">" if "max" in selection.extremum else "<") + "=" * selection.last_wins
+        winner, nobody = self._end(ties, lane, last=arg_reduction.last_wins)
+        relation = (">" if "max" in arg_reduction.extremum else "<") + "=" * arg_reduction.last_wins
         wins = blocks.apply(
             f"({{0}} != {nobody}) & ({{1}} {relation} {{2}})", I1, winner, extreme, best, hint="wins"
         )
@@ -67,12 +69,12 @@ class ArgReduction(ReductionEmitter):
             return blocks.reduce("arith.addi", alone, self.axes(self.reduced))
 
         updated = [
-            blocks.select(wins, extreme if i == selection.best else of_winner(payload), old)
-            for i, (payload, old) in enumerate(zip(selection.payloads, state, strict=True))
+            blocks.select(wins, extreme if i == arg_reduction.best else of_winner(payload), old)
+            for i, (payload, old) in enumerate(zip(arg_reduction.payloads, state, strict=True))
         ]
-        if selection.stops_at_nan:
-            top = self._extreme(selection.extremum, term, in_range)
-            updated[selection.best] = blocks.combine(selection.extremum, best, top)
+        if arg_reduction.stops_at_nan:
+            top = self._extreme(arg_reduction.extremum, term, in_range)
+            updated[arg_reduction.best] = blocks.combine(arg_reduction.extremum, best, top)
         return updated
 
     def _reads_nothing(self, payload: Value) -> bool:

@@ -19,7 +19,7 @@ _EXTREMA = {
 
 
 @dataclass(frozen=True)
-class Selection:
+class ArgReduction:
     """When `term` beats result `best`, each result takes its value from `payloads`."""
 
     best: int
@@ -31,7 +31,7 @@ class Selection:
     payloads: tuple[Value, ...]
 
 
-def selection_of(op: Structured) -> Selection | None:
+def arg_reduction_of(op: Structured) -> ArgReduction | None:
     if len(op.reduction_loops) != 1 or not writes_kept_loops(op):
         return None
     selects = [value.defined_by("arith.select") for value in op.yielded]
@@ -61,7 +61,9 @@ def selection_of(op: Structured) -> Selection | None:
     if not backward_slice(op, payloads).isdisjoint(op.accumulators):
         return None
     stops_at_nan = combiner is not None and term.element.is_float
-    return Selection(best, term, comparison, extremum, predicate.endswith("e"), stops_at_nan, tuple(payloads))
+    return ArgReduction(
+        best, term, comparison, extremum, predicate.endswith("e"), stops_at_nan, tuple(payloads)
+    )
 
 
 def _orient(op: Structured, comparison: Op) -> tuple[Value, int, str] | None:

@@ -17,11 +17,11 @@ _CHOICES = frozenset(
 
 
 class Centring(NamedTuple):
-    """The difference of `value` and `pivot`, which is computed from a max or a min."""
+    """The difference of `value` and `running_max`, which is computed from a max or a min."""
 
     op: Op
     value: Value
-    pivot: Value
+    running_max: Value
 
 
 def _float_combiner(result: Value) -> Combiner | None:
@@ -50,10 +50,10 @@ def centrings(ops: Sequence[Op]) -> list[Centring]:
     from_maxima = _ahead(maxima, operands)
     are_maxima = _ahead(maxima, {value for value in operands if not rounds(value)})
     return [
-        Centring(op, value, pivot)
+        Centring(op, value, running_max)
         for op in differences
-        for value, pivot in permutations(op.operands)
-        if pivot in (from_maxima if op.name == "arith.subf" else are_maxima)
+        for value, running_max in permutations(op.operands)
+        if running_max in (from_maxima if op.name == "arith.subf" else are_maxima)
     ]
 
 

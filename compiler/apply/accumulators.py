@@ -12,7 +12,7 @@ from tilewright.compiler.ir.builder import Builder
 from tilewright.compiler.ir.core import Index, Value
 from tilewright.compiler.ir.ops import PARALLEL, Structured
 from tilewright.compiler.online.products import widen_product
-from tilewright.compiler.online.rescaling import Progress, Repair, as_float, repaired, settled, stand_in
+from tilewright.compiler.online.rescaling import Progress, Rescaling, as_float, rescaled, settled, stand_in
 from tilewright.compiler.plan.fusion.graph import MERGE, Node
 from tilewright.compiler.plan.fusion.group import Dimension, Setting
 from tilewright.compiler.tiling.loops import Tile
@@ -51,11 +51,11 @@ class Accumulator:
         self.node, self.op, self.setting, self.combiner = node, node.op, setting, combiner
         self.is_sum = combiner.name == "arith.addf"
         self.type = combiner.type.widened if self.is_sum or combiner.name == "arith.mulf" else combiner.type
-        self.repair = setting.repairs.get(node.op, Repair())
+        self.rescaling = setting.rescalings.get(node.op, Rescaling())
         by_result = {other.op.result: other for other in others}
         inputs = self.op.inputs
-        self.sources = {i: by_result[inputs[i]] for i in self.repair.inputs if inputs[i] in by_result}
-        self.pivots = {i: source for i, source in self.sources.items() if i in self.repair.pivots}
+        self.sources = {i: by_result[inputs[i]] for i in self.rescaling.inputs if inputs[i] in by_result}
+        self.statistics = {i: source for i, source in self.sources.items() if i in self.rescaling.statistics}
 
     def reduces(self, dim: Dimension) -> bool:
         return self.node.reduces(dim.loops[self.node])
@@ -157,27 +157,27 @@ def advance(
     new: dict[Accumulator, Value] = {}
     stand_ins: dict[Accumulator, Value] = {}
     for accumulator, value in state.items():
-        for pivot in accumulator.pivots.values():
-            if pivot not in stand_ins:
-                stand_ins[pivot] = _stand_in(builder, pivot, new[pivot], after)
-        if accumulator.pivots and before is not None:
-            value = _repair(builder, accumulator, state, stand_ins, before)
+        for statistic in accumulator.statistics.values():
+            if statistic not in stand_ins:
+                stand_ins[statistic] = _stand_in(builder, statistic, new[statistic], after)
+        if accumulator.statistics and before is not None:
+            value = _rescale(builder, accumulator, state, stand_ins, before)
         inputs = {
-            i: stand_ins[source] if i in accumulator.pivots else new[source]
+            i: stand_ins[source] if i in accumulator.statistics else new[source]
             for i, source in accumulator.sources.items()
         }
         new[accumulator] = accumulator.accumulate(builder, tile, value, inputs)
     return new
 
 
-def _stand_in(builder: Builder, pivot: Accumulator, running: Value, covered: Ranges) -> Value:
-    progress = pivot.progress(builder, covered)
-    return pivot.combine(
-        builder, running, [], lambda body, value: stand_in(body, value, progress, pivot.is_sum)
+def _stand_in(builder: Builder, statistic: Accumulator, running: Value, covered: Ranges) -> Value:
+    progress = statistic.progress(builder, covered)
+    return statistic.combine(
+        builder, running, [], lambda body, value: stand_in(body, value, progress, statistic.is_sum)
     )
 
 
-def _repair(
+def _rescale(
     builder: Builder,
     accumulator: Accumulator,
     state: Mapping[Accumulator, Value],
@@ -186,12 +186,12 @@ def _repair(
 ) -> Value:
     progress = accumulator.progress(builder, covered)
     old = {i: state[source] for i, source in accumulator.sources.items()}
-    new = {i: stand_ins[pivot] for i, pivot in accumulator.pivots.items()}
+    new = {i: stand_ins[statistic] for i, statistic in accumulator.statistics.items()}
     return accumulator.combine(
         builder,
         state[accumulator],
         [old, new],
-        lambda body, value, old, new: repaired(body, accumulator.repair, value, old, new, progress),
+        lambda body, value, old, new: rescaled(body, accumulator.rescaling, value, old, new, progress),
     )
 
 
@@ -199,7 +199,9 @@ def settle(builder: Builder, state: Mapping[Accumulator, Value]) -> dict[Accumul
     """The results of accumulators that have seen their whole rows."""
     results = {}
     for accumulator, total in state.items():
-        if final := {i: state[pivot] for i, pivot in accumulator.pivots.items() if not pivot.is_sum}:
+        if final := {
+            i: state[statistic] for i, statistic in accumulator.statistics.items() if not statistic.is_sum
+        }:
             total = accumulator.combine(builder, total, [final], settled)
         results[accumulator] = converted(
             builder, total, accumulator.setting.sizes, accumulator.op.result.element
@@ -214,10 +216,10 @@ def merge(
     merged: dict[Accumulator, Value] = {}
     for accumulator, parts in partials.items():
         split = [dim for dim in spans if accumulator.reduces(dim)]
-        if accumulator.pivots:
+        if accumulator.statistics:
             old = {i: partials[source] for i, source in accumulator.sources.items()}
-            new = {i: merged[pivot] for i, pivot in accumulator.pivots.items()}
-            body = partial(_repair_part, accumulator, {dim: spans[dim] for dim in split})
+            new = {i: merged[statistic] for i, statistic in accumulator.statistics.items()}
+            body = partial(_rescale_part, accumulator, {dim: spans[dim] for dim in split})
             parts = accumulator.combine(builder, parts, [old, new], body)
         (merged[accumulator],) = merge_partials(builder, accumulator.op, [parts], range(len(split)))
         for user in parts.users:
@@ -225,7 +227,7 @@ def merge(
     return merged
 
 
-def _repair_part(
+def _rescale_part(
     accumulator: Accumulator,
     spans: Mapping[Dimension, int],
     builder: Builder,
@@ -240,4 +242,4 @@ def _repair_part(
             lambda n, i, full: minimum(full, n - i), builder.materialize(dim.extent), offset, span
         )
         ranges[dim] = offset, size
-    return repaired(builder, accumulator.repair, part, old, new, accumulator.progress(builder, ranges))
+    return rescaled(builder, accumulator.rescaling, part, old, new, accumulator.progress(builder, ranges))

@@ -17,7 +17,7 @@ from tilewright.compiler.apply.accumulators import (
     result_part,
     settle,
 )
-from tilewright.compiler.apply.loop_bounds import live_stretches
+from tilewright.compiler.apply.loop_bounds import live_ranges
 from tilewright.compiler.bufferize.buffers import empty_like
 from tilewright.compiler.ir.affine import ZERO, Expr, minimum
 from tilewright.compiler.ir.builder import Builder, parallel_insert
@@ -49,10 +49,10 @@ def apply_plan(group: Group, plan: Plan, stored: Collection[Value]) -> Forall:
 class _Forming:
     def __init__(self, group: Group, plan: Plan, stored: Collection[Value]) -> None:
         self.group, self.setting, self.sizes = group, group.setting, group.setting.sizes
-        self.tiles, self.stream, self.step = plan.tiles_of(group), plan.loop_of(group), plan.step
+        self.tiles, self.loop_dim, self.step = plan.tiles_of(group), plan.loop_of(group), plan.step
         self.is_split = plan.splits(group)
         nodes = sorted(group.nodes, key=lambda node: node.op.order())
-        cut = [*self.tiles, *filter(None, [self.stream])]
+        cut = [*self.tiles, *filter(None, [self.loop_dim])]
         self.accumulators: list[Accumulator] = []
         self.ordered: list[Node] = []  # reductions that take their steps as they stand, one after another
         for node in nodes:
@@ -102,12 +102,14 @@ class _Forming:
         return loop
 
     def _suits_lanes(self, accumulator: Accumulator) -> bool:
-        """Whether each row of a step may have its own total, so that threads meet only after the walk."""
-        stream, node = self.stream, accumulator.node
-        if not stream or self.step == 1 or self.group.dot or stream in self.group.contiguous:
+        """Whether each row of a step may have its own total, so that threads meet only after the loop."""
+        loop_dim, node = self.loop_dim, accumulator.node
+        if not loop_dim or self.step == 1 or self.group.dot or loop_dim in self.group.contiguous:
             return False
-        is_pivot = any(accumulator in other.sources.values() for other in self.accumulators)
-        return node.op.reduction_loops == [stream.loops[node]] and not accumulator.sources and not is_pivot
+        is_statistic = any(accumulator in other.sources.values() for other in self.accumulators)
+        return (
+            node.op.reduction_loops == [loop_dim.loops[node]] and not accumulator.sources and not is_statistic
+        )
 
     def _split(self, accumulator: Accumulator) -> list[Dimension]:
         return [dim for dim in self.tiles if accumulator.reduces(dim)]
@@ -122,11 +124,13 @@ class _Forming:
         winning_places = {output: self._part(body, output, ranges) for output in self.winners}
         state = {a: a.start(body, ranges, from_init=not is_split) for a in self.accumulators}
         tiles: dict[_Output, Value] = {}
-        if stream := self.stream:
-            walked = [
-                o for o in self.outputs if o.node in stream.loops and not o.node.reduces(stream.loops[o.node])
+        if loop_dim := self.loop_dim:
+            looped = [
+                o
+                for o in self.outputs
+                if o.node in loop_dim.loops and not o.node.reduces(loop_dim.loops[o.node])
             ]
-            state, tiles = self._walk(body, stream, ranges, state, walked)
+            state, tiles = self._loop_over(body, loop_dim, ranges, state, looped)
         else:
             state = advance(body, state, ranges, None, ranges)
         finished = {} if is_split else settle(body, state)
@@ -145,60 +149,62 @@ class _Forming:
             **{output.value: (tiles[output], winning_places[output]) for output in self.winners},
         }
 
-    def _walk(
+    def _loop_over(
         self,
         builder: Builder,
-        stream: Dimension,
+        loop_dim: Dimension,
         ranges: Ranges,
         state: dict[Accumulator, Value],
         outputs: Sequence[_Output],
     ) -> tuple[dict[Accumulator, Value], dict[_Output, Value]]:
-        """Step along `stream`: reductions along it accumulate, and the tiles of other results fill up."""
-        ranges = {stream: (0, builder.materialize(stream.extent))} | ranges
+        """Step along `loop_dim`: reductions along it accumulate, and the tiles of other results fill up."""
+        ranges = {loop_dim: (0, builder.materialize(loop_dim.extent))} | ranges
         carried = [
             *(self._lanes(builder, a, value) if a in self.in_lanes else value for a, value in state.items()),
             *(builder.empty(self._part(builder, o, ranges).sizes, o.value.element) for o in outputs),
             *(builder.extract_slice(o.init, *self._part(builder, o, ranges)) for o in self.winners),
         ]
-        stretches = [(ZERO, self.sizes.of(ranges[stream][1]).ceildiv(self.step))]
-        if not outputs and not self.ordered and all(accumulator.reduces(stream) for accumulator in state):
-            stretches = live_stretches(self.accumulators, stream, ranges, self.step, self.sizes)
-        for first, last in stretches:
+        peeled_ranges = [(ZERO, self.sizes.of(ranges[loop_dim][1]).ceildiv(self.step))]
+        if not outputs and not self.ordered and all(accumulator.reduces(loop_dim) for accumulator in state):
+            peeled_ranges = live_ranges(self.accumulators, loop_dim, ranges, self.step, self.sizes)
+        for first, last in peeled_ranges:
             loop = builder.for_loop(builder.materialize(first), builder.materialize(last), 1, carried)
             loop.induction_vars[0].name = "step"
-            loop.body.terminator.set_operands(self._step(loop, stream, ranges, outputs))
+            loop.body.terminator.set_operands(self._step(loop, loop_dim, ranges, outputs))
             carried = loop.results
-        walked = {
+        looped = {
             a: reduce_dims(builder, a.combiner, value, [0], state[a]) if a in self.in_lanes else value
             for a, value in zip(state, carried, strict=False)
         }
-        return walked, dict(zip([*outputs, *self.winners], carried[len(state) :], strict=True))
+        return looped, dict(zip([*outputs, *self.winners], carried[len(state) :], strict=True))
 
     def _lanes(self, builder: Builder, accumulator: Accumulator, total: Value) -> Value:
         sizes = [self.step, *builder.sizes(total)]
         return identity_init(builder, accumulator.combiner, sizes, accumulator.type)
 
-    def _step(self, loop: For, stream: Dimension, ranges: Ranges, outputs: Sequence[_Output]) -> list[Value]:
-        body, (start, length) = Builder.before(loop.body.terminator), self.sizes.each(ranges[stream])
+    def _step(
+        self, loop: For, loop_dim: Dimension, ranges: Ranges, outputs: Sequence[_Output]
+    ) -> list[Value]:
+        body, (start, length) = Builder.before(loop.body.terminator), self.sizes.each(ranges[loop_dim])
         done = self.sizes.of(loop.induction_vars[0]) * self.step
         size = simplify(minimum(self.step, length - done))
 
         def along(others: Ranges, offset: Expr, size: Expr) -> Ranges:
-            return others | {stream: (body.materialize(offset), body.materialize(size))}
+            return others | {loop_dim: (body.materialize(offset), body.materialize(size))}
 
         here = along(ranges, start + done, size)
         within = along({dim: (0, whole) for dim, (_, whole) in ranges.items()}, done, size)
         old = dict(zip(self.accumulators, loop.carried, strict=False))
         state = {
-            a: old[a] if a.reduces(stream) else a.start(body, here) for a in old if a not in self.in_lanes
+            a: old[a] if a.reduces(loop_dim) else a.start(body, here) for a in old if a not in self.in_lanes
         }
         new = advance(body, state, here, along(ranges, start, done), along(ranges, start, done + size))
         for a in self.in_lanes:
-            used = Tile([0] * old[a].rank, [here[stream][1], *a.part(body, here).sizes])
-            lanes = a.accumulate(body, here, body.extract_slice(old[a], *used), {}, stream)
+            used = Tile([0] * old[a].rank, [here[loop_dim][1], *a.part(body, here).sizes])
+            lanes = a.accumulate(body, here, body.extract_slice(old[a], *used), {}, loop_dim)
             new[a] = body.insert_slice(lanes, old[a], *used)
         yielded = [
-            new[a] if a.reduces(stream) else body.insert_slice(new[a], old[a], *a.part(body, within))
+            new[a] if a.reduces(loop_dim) else body.insert_slice(new[a], old[a], *a.part(body, within))
             for a in old
         ]
         for output, tile in zip(outputs, loop.carried[len(old) :], strict=False):
@@ -212,7 +218,7 @@ class _Forming:
         return yielded
 
     def _slice_gathered(self, loop: Forall, tensor: Value) -> None:
-        """Have each `tensor.extract` read a slice, along the dimensions that it only walks."""
+        """Have each `tensor.extract` read a slice, along the dimensions that it only steps along."""
         for extract in tensor.users if tensor.is_tensor else ():
             reader = extract.parent
             if (

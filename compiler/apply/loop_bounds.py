@@ -1,4 +1,4 @@
-"""Finds the steps of a walk that a mask makes needless, and those in which it masks nothing."""
+"""Finds the steps of a loop that a mask makes needless, and those in which it masks nothing."""
 
 from __future__ import annotations
 
@@ -28,20 +28,22 @@ _FAR = 2**56  # beyond any position
 _FEWEST_CLEAR_STEPS = 4  # to be worth a loop of their own
 
 
-def live_stretches(
-    accumulators: Sequence[Accumulator], stream: Dimension, ranges: Ranges, step: int, sizes: Sizes
+def live_ranges(
+    accumulators: Sequence[Accumulator], loop_dim: Dimension, ranges: Ranges, step: int, sizes: Sizes
 ) -> list[tuple[Expr, Expr]]:
     """Disjoint ranges of steps, outside which no term changes any accumulator.
 
     The steps that no mask reaches are a range of their own, where bounds let the generator drop the mask.
     Only a walk that feeds a contraction skips: there, a non-finite value at a masked position may be ignored.
     """
-    start, length = sizes.each(ranges[stream])
+    start, length = sizes.each(ranges[loop_dim])
     trips = simplify(length.ceildiv(step))
-    lanes = {d: Var("lane", [0], [sizes.of(size) - 1]) for d, (_, size) in ranges.items() if d is not stream}
+    lanes = {
+        d: Var("lane", [0], [sizes.of(size) - 1]) for d, (_, size) in ranges.items() if d is not loop_dim
+    }
     position = Var("position")
     at = {d: sizes.of(ranges[d][0]) + lane.expr for d, lane in lanes.items()} | {
-        stream: start + position.expr
+        loop_dim: start + position.expr
     }
     slacks: list[Expr] = []
     if has_dot := any(accumulator.node.contraction for accumulator in accumulators):
@@ -70,25 +72,27 @@ def live_stretches(
         first = simplify(minimum(first, maximum(0, trips - 1)))
         last = simplify(maximum(last, minimum(first + 1, trips)))
     opens, closes = map(simplify, clear)
-    # Steps of an odd row are cut to be aligned, and a band has a ragged end in one program only.
+    # Steps of an unaligned row are cut to be aligned, and a band has a ragged end in one program only.
     is_plain = start == ZERO and (has_dot or length % VECTOR_ELEMENTS == ZERO)
     if estimate(simplify(closes - opens)) < _FEWEST_CLEAR_STEPS or not (slacks or is_plain):
         return [(first, last)]
-    stretches = [(first, minimum(opens, last)), (opens, closes), (maximum(opens, closes), last)]
-    stretches = [(simplify(a), simplify(b)) for a, b in stretches if not is_nonnegative(a - b)]
+    peeled_ranges = [(first, minimum(opens, last)), (opens, closes), (maximum(opens, closes), last)]
+    peeled_ranges = [(simplify(a), simplify(b)) for a, b in peeled_ranges if not is_nonnegative(a - b)]
     if slacks:  # ptxas overlaps dots only if the first loop is sure to run
-        stretches.sort(key=lambda stretch: not is_nonnegative(stretch[1] - stretch[0] - 1))
-    return stretches
+        peeled_ranges.sort(key=lambda steps: not is_nonnegative(steps[1] - steps[0] - 1))
+    return peeled_ranges
 
 
-def live_length(accumulator: Accumulator, stream: Dimension, grid: Sequence[Dimension], sizes: Sizes) -> int:
-    """The most positions along `stream` that one row needs: fewer than all under a window."""
-    at = {dimension: Var("position").expr for dimension in (stream, *grid)}
+def live_length(
+    accumulator: Accumulator, loop_dim: Dimension, grid: Sequence[Dimension], sizes: Sizes
+) -> int:
+    """The most positions along `loop_dim` that one row needs: fewer than all under a window."""
+    at = {dimension: Var("position").expr for dimension in (loop_dim, *grid)}
     slacks = []
     with suppress(TooComplex):
         slacks = _Mask(accumulator, at, sizes).needed_slacks()
     widths = ((first + second).constant for first, second in combinations(slacks, 2))
-    return min([stream.size, *(width + 1 for width in widths if width is not None)])
+    return min([loop_dim.size, *(width + 1 for width in widths if width is not None)])
 
 
 class _Mask:
@@ -150,7 +154,7 @@ class _Mask:
 
 
 def _tamed(number: Expr) -> Expr:
-    """Compares with positions as `number` does. A window of 2^63 - 1 would overflow the bounds of a walk."""
+    """Compares with positions as `number` does. A window of 2^63 - 1 would overflow the bounds of a loop."""
     if all(origin_of(leaf).dim is not None for leaf in number.leaves()):
         return number
     return simplify(maximum(-_FAR, minimum(number, _FAR)))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from tilewright.compiler.analysis.arg_reductions import selection_of
+from tilewright.compiler.analysis.arg_reductions import arg_reduction_of
 from tilewright.compiler.analysis.bounds import upper_bound
 from tilewright.compiler.analysis.reductions import combiner_of
 from tilewright.compiler.autodiff.bodies import Point, Seed, seed_of_term
@@ -32,7 +32,7 @@ def seed_of(sweep: Sweep, op: Structured, result: int, gradient: Value) -> Seed 
         sweep.send(op.inits[result], gradient)
         return seed_of_term(combiner, gradient, written)
     if written.is_projected_permutation:
-        if (selection := selection_of(op)) and selection.best == result:
+        if (selection := arg_reduction_of(op)) and selection.best == result:
             reduction = _Reduction(sweep, op, result, selection.term, gradient)
             if selection.stops_at_nan:
                 return reduction.winner(selection.extremum, selection.last_wins)

@@ -28,11 +28,11 @@ Part = tuple[Term, Hashable]
 
 
 class Denominators:
-    """Bounds that hold in each row that has a nonzero weight under `pivot`, unless the value is NaN."""
+    """Bounds that hold in each row that has a nonzero weight under `running_max`, unless the value is NaN."""
 
-    def __init__(self, pivot: Term, sizes: Sizes) -> None:
+    def __init__(self, running_max: Term, sizes: Sizes) -> None:
         self.sizes, self.terms = sizes, Terms(lambda _: True)
-        self.pivot = self._opened(pivot)
+        self.running_max = self._opened(running_max)
 
     def least(self, term: Term) -> float:
         term = _plain(self._opened(term))
@@ -66,27 +66,29 @@ class Denominators:
         return math.inf if term.constant is None else abs(term.constant)
 
     def is_attained(self) -> bool:
-        """Whether the pivot is one of the values of its row, and not a floor or a sink above them all."""
-        return _is_harmless(start_of(self.pivot))
+        """Whether the max is one of the values of its row, and not a floor or a sink above them all."""
+        return _is_harmless(start_of(self.running_max))
 
     def _holds_the_peak(self, total: Term) -> bool:
-        """Whether it is a sum with a weight for everything that the pivot is the max of."""
+        """Whether it is a sum with a weight for everything that the max is taken over."""
         weighed = set()
         for addend, extents in self._parts(total, ["arith.addf"]):
             if addend.kind in _EXPONENTIALS:
                 weighed.add((self._logit(addend), extents))
             elif addend.constant is None or addend.constant < 0:
                 return False
-        candidates = [part for part in self._parts(self.pivot, MAXIMA) if not _is_harmless(part[0].constant)]
+        candidates = [
+            part for part in self._parts(self.running_max, MAXIMA) if not _is_harmless(part[0].constant)
+        ]
         return bool(candidates) and weighed.issuperset(candidates)
 
     def _logit(self, weight: Term) -> Term | None:
-        """The `y` of `exp(rate * (y - pivot))`."""
+        """The `y` of `exp(rate * (y - running_max))`."""
         difference = _plain(unscaled(weight.operands[0])[0])
         if difference.kind != "arith.subf":
             return None
         logit, top = map(_plain, difference.operands)
-        return logit if self.pivot in (top, *(guarded(top) or ())) else None
+        return logit if self.running_max in (top, *(guarded(top) or ())) else None
 
     def _parts(self, term: Term, names: Sequence[str]) -> Iterator[Part]:
         term = self._unselected(_plain(term))
@@ -105,13 +107,13 @@ class Denominators:
             yield term, ()
 
     def _unselected(self, term: Term) -> Term:
-        """Without the numbers that stand in for it where the pivot is infinite."""
+        """Without the numbers that stand in for it where the max is infinite."""
         match term.kind, term.operands:
             case "arith.select", [condition, number, other] if number.constant is not None:
                 infinity = self.terms.constant(
-                    math.inf if number.constant >= 1 else -math.inf, self.pivot.type
+                    math.inf if number.constant >= 1 else -math.inf, self.running_max.type
                 )
-                if condition is self.terms.compare("oeq", self.pivot, infinity):
+                if condition is self.terms.compare("oeq", self.running_max, infinity):
                     return self._unselected(_plain(other))
         return term
 
@@ -138,8 +140,8 @@ def is_softmax_sum(total: Value, sizes: Sizes) -> bool:
         if difference.kind != "arith.subf":
             return False
         top = _plain(difference.operands[1])
-        pivot = (guarded(top) or [top])[0]
-        return Denominators(pivot, sizes).least(terms.leaf(total, op.result_maps[0].results)) >= 1
+        running_max = (guarded(top) or [top])[0]
+        return Denominators(running_max, sizes).least(terms.leaf(total, op.result_maps[0].results)) >= 1
     except TooComplex:
         return False
 

@@ -69,7 +69,7 @@ class Factoring:
         """
         self.terms, self.reduced, self.is_late, self.max_of = terms, reduced, is_late, max_of
         self.guarded_max_of = guarded_max_of
-        self.under = cache(lambda pivot: Denominators(pivot, sizes))
+        self.under = cache(lambda running_max: Denominators(running_max, sizes))
 
     def factored(self, term: Term) -> list[Product]:
         found = self._products(term)
@@ -86,8 +86,8 @@ class Factoring:
             return [Product((term,))]
         if not self._varies(term):
             return [Product().then("arith.mulf", term)]
-        if pivot := self.max_of(term):
-            return [Product(shift=(term, pivot))]
+        if running_max := self.max_of(term):
+            return [Product(shift=(term, running_max))]
         if self.guarded_max_of(term):
             raise Unfactorable  # summed apart, `y` and its max would cancel
         found = self._expand(term)
@@ -134,20 +134,20 @@ class Factoring:
         """
         firsts, seconds = self._products(left), self._products(right)
         found = firsts + [p.then("arith.negf") if subtracts else p for p in seconds]
-        pivot = self.max_of(unwidened(left)) if subtracts and not self._varies(right) else None
-        if pivot and self.under(pivot).least(right) >= 0:
+        running_max = self.max_of(unwidened(left)) if subtracts and not self._varies(right) else None
+        if running_max and self.under(running_max).least(right) >= 0:
             return found
         if not _is_inexact(firsts) and not _is_inexact(seconds):
             raise Unfactorable
         # Masked logits are huge, and cancel exactly in `log p - log q`. Under `p` or `q` they weigh nothing.
-        pivots = frozenset(p.shift[1] for p in found if p.shift)
-        return [replace(p, needs_scale=p.needs_scale or pivots) if p.shift else p for p in found]
+        statistics = frozenset(p.shift[1] for p in found if p.shift)
+        return [replace(p, needs_scale=p.needs_scale or statistics) if p.shift else p for p in found]
 
     def _exponential(self, name: str, exponent: Term) -> Product:
         difference, rate = unscaled(exponent)
         rate *= math.log(2) if name == "math.exp2" else 1
-        if pivot := self.max_of(difference):
-            return Product((self.terms.apply(name, exponent),), pivot, rate)
+        if running_max := self.max_of(difference):
+            return Product((self.terms.apply(name, exponent),), running_max, rate)
         if guard := self.guarded_max_of(difference):
             return self._unguarded(name, exponent, difference, *guard)
         narrow = unwidened(exponent)
@@ -159,14 +159,14 @@ class Factoring:
         raise Unfactorable
 
     def _unguarded(
-        self, name: str, exponent: Term, difference: Term, pivot: Term, replaced: list[float]
+        self, name: str, exponent: Term, difference: Term, running_max: Term, replaced: list[float]
     ) -> Product:
         """Under a max of -inf every exponential was 0, and under one of +inf some were infinite."""
         terms, value = self.terms, difference.operands[0]
-        plain = terms.apply("arith.subf", value, terms.convert(pivot, value.type))
+        plain = terms.apply("arith.subf", value, terms.convert(running_max, value.type))
         product = self._exponential(name, terms.replaced(exponent, difference, plain))
         for infinity in filter(math.isinf, replaced):
-            is_there = terms.compare("oeq", pivot, terms.constant(infinity, pivot.type))
+            is_there = terms.compare("oeq", running_max, terms.constant(infinity, running_max.type))
             product = product.then("drop_if" if infinity < 0 else "infinite_if", is_there)
         return replace(product, replaced=tuple(replaced))
 

@@ -14,15 +14,15 @@ from tilewright.compiler.analysis.sizes import Sizes
 from tilewright.compiler.ir.builder import Builder
 from tilewright.compiler.ir.core import Block, Op, Value
 from tilewright.compiler.ir.ops import Structured
-from tilewright.compiler.online.rescaling import Repair
+from tilewright.compiler.online.rescaling import Rescaling
 
 _GROWTH = 2  # of a product over its operands, from which computing it again beats reading it
 
 
 def recompute_products(
-    block: Block, sizes: Sizes, width: int, repairs: dict[Op, Repair]
+    block: Block, sizes: Sizes, width: int, rescalings: dict[Op, Rescaling]
 ) -> dict[Op, Hashable]:
-    """A product is cheap if it reduces no more than `width` terms. Its readers may then walk it in steps.
+    """A product is cheap if it reduces no more than `width` terms. Its readers may then loop over it.
 
     Returns the pass that each reader and each copy belongs to.
     """
@@ -30,9 +30,9 @@ def recompute_products(
     passes: dict[Op, Hashable] = {}
     depths: dict[Op | None, int] = {}  # how many passes must be over before an op can start
     for op in block:
-        repaired = [op.operands[i].op for i in repairs[op].inputs] if op in repairs else []
+        rescaled = [op.operands[i].op for i in rescalings[op].inputs] if op in rescalings else []
         sources = [value.op for value in op.all_operands()]
-        depths[op] = max((depths.get(s, 0) + (s in passes and s not in repaired) for s in sources), default=0)
+        depths[op] = max((depths.get(s, 0) + (s in passes and s not in rescaled) for s in sources), default=0)
         if not isinstance(op, Structured):
             continue
         read = [map for tensor, map in zip(op.inputs, op.input_maps, strict=True) if tensor.op in cone]
@@ -40,7 +40,7 @@ def recompute_products(
             cone.add(op)
         elif read and single_combiner(op):
             side = tuple(d for d, loop in enumerate(read[0].positions) if loop in op.reduction_loops)
-            passes[op] = next((passes[s] for s in repaired if s in passes and s), (side, depths[op]))
+            passes[op] = next((passes[s] for s in rescaled if s in passes and s), (side, depths[op]))
         elif _is_cheap_product(op, sizes, width):
             cone.add(op)
 
@@ -55,7 +55,7 @@ def recompute_products(
     copies: dict[Hashable, dict[Value, Value]] = {}
     for op, key in passes.items():
         if any(operand.op in cone for operand in op.operands):
-            repairs.setdefault(op, Repair())
+            rescalings.setdefault(op, Rescaling())
             op.set_operands(_copied(operand, cone, copies.setdefault(key, {})) for operand in op.operands)
             members[op] = key
     return members | {copy.op: key for key, made in copies.items() for copy in made.values() if copy.op}

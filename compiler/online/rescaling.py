@@ -1,6 +1,6 @@
-"""How a partial sum is brought up to date when a reduction that it depends on, its pivot, moves.
+"""How a partial sum is brought up to date when a reduction that it depends on, a running statistic, moves.
 
-One rule serves a loop, where the pivot moves at each step, and a merge, where each part had its own.
+One rule serves a loop, where the statistic moves at each step, and a merge, where each part had its own.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from tilewright.compiler.ir.types import I64, ScalarType
 
 
 @dataclass(frozen=True)
-class Repair:
+class Rescaling:
     """The positions of a sum's inputs, by their role. With `d = y - max(y)`, its term is one of:
 
     exp(d) * h          `scale` is the max; the exponent may be `rate * d`
@@ -25,7 +25,7 @@ class Repair:
     e = y - sum(y) / n  `centre` is sum(y)
     e^2                 likewise, and `is_squared`; `base` is the sum of e, or if absent that is taken for 0
 
-    With no pivot, `base` only keeps the sum in the loop of that input.
+    With no statistic, `base` only keeps the sum in the loop of that input.
     """
 
     scale: int | None = None
@@ -35,15 +35,15 @@ class Repair:
     rate: float = 1.0
     unit: float = 1.0  # the term has `unit * d2` in place of d2
     is_squared: bool = False
-    nan_skipping: frozenset[int] = frozenset()  # the pivots that are a `maxnumf`
+    nan_skipping: frozenset[int] = frozenset()  # the statistics that are a `maxnumf`
 
     @property
-    def pivots(self) -> list[int]:
+    def statistics(self) -> list[int]:
         return [position for position in (self.scale, self.shift, self.centre) if position is not None]
 
     @property
     def inputs(self) -> list[int]:
-        return self.pivots if self.base is None else [*self.pivots, self.base]
+        return self.statistics if self.base is None else [*self.statistics, self.base]
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Progress:
 
 
 def stand_in(builder: Builder, running: Value, progress: Progress, is_sum: bool) -> Value:
-    """What a sum takes for its pivot, while that has seen only some of its terms."""
+    """What a sum takes for its statistic, while that has seen only some of its terms."""
     type = running.element
     if is_sum:  # scaled up, so that dividing it by n gives the mean so far
         count = builder.scalar("arith.maxsi", progress.count, builder.constant(1))
@@ -67,17 +67,17 @@ def stand_in(builder: Builder, running: Value, progress: Progress, is_sum: bool)
     return builder.scalar("arith.select", is_empty, builder.constant(0, type), running)
 
 
-def repaired(
+def rescaled(
     builder: Builder,
-    repair: Repair,
+    rescaling: Rescaling,
     partial: Value,
     old: Mapping[int, Value],
     new: Mapping[int, Value],
     progress: Progress,
 ) -> Value:
-    """`partial` was summed when its inputs were `old`; its pivots are to be taken as `new`.
+    """`partial` was summed when its inputs were `old`; its statistics are to be taken as `new`.
 
-    A pivot that is not in `new` has not moved.
+    A statistic that is not in `new` has not moved.
     """
     type = partial.element
     add, subtract, multiply = (_binary(builder, f"arith.{name}") for name in ("addf", "subf", "mulf"))
@@ -91,29 +91,29 @@ def repaired(
     def so_far(position: int) -> Value:
         """A `maxnumf` of no terms is NaN. If a term made it so, the sum is NaN already."""
         top = old[position]
-        if position not in repair.nan_skipping:
+        if position not in rescaling.nan_skipping:
             return top
         return builder.scalar("arith.maxnumf", top, builder.constant(-math.inf, top.element))
 
-    base = None if repair.base is None else old[repair.base]
-    if repair.centre in new and repair.centre is not None:
+    base = None if rescaling.base is None else old[rescaling.base]
+    if rescaling.centre in new and rescaling.centre is not None:
         # Each mean is rounded as it is in the terms, whose sum is about that and not the true one.
-        totals = stand_in(builder, old[repair.centre], progress, is_sum=True), new[repair.centre]
+        totals = stand_in(builder, old[rescaling.centre], progress, is_sum=True), new[rescaling.centre]
         length = _real(builder, progress.total, type)
         delta = subtract(*(builder.scalar("arith.divf", total, length) for total in totals))
         growth = multiply(_real(builder, progress.count, type), delta)
-        if repair.is_squared:
+        if rescaling.is_squared:
             growth = multiply(add(growth, times(2, base)) if base else growth, delta)
         partial = add(partial, growth)
-    if repair.scale in new and repair.scale is not None:
-        drop = moved(repair.scale, so_far(repair.scale))
-        decay = builder.scalar("math.exp", times(repair.rate, drop))
+    if rescaling.scale in new and rescaling.scale is not None:
+        drop = moved(rescaling.scale, so_far(rescaling.scale))
+        decay = builder.scalar("math.exp", times(rescaling.rate, drop))
         # A masked max drops by as much as a float holds, so the base must decay before it is multiplied.
         partial, base = multiply(partial, decay), base and multiply(base, decay)
-    if repair.shift in new and repair.shift is not None:
-        start = stand_in(builder, so_far(repair.shift), progress, is_sum=False)
+    if rescaling.shift in new and rescaling.shift is not None:
+        start = stand_in(builder, so_far(rescaling.shift), progress, is_sum=False)
         base = base or _real(builder, progress.count, type)
-        partial = add(partial, multiply(times(repair.unit, moved(repair.shift, start)), base))
+        partial = add(partial, multiply(times(rescaling.unit, moved(rescaling.shift, start)), base))
     return partial
 
 

@@ -1,6 +1,6 @@
-"""Replaces sums over long rows that wait for a max or a mean with sums that have a `Repair`.
+"""Replaces sums over long rows that wait for a max or a mean with sums that have a `Rescaling`.
 
-The result means the same, up to rounding, however it is tiled; the repairs only say what may share a loop.
+The result means the same, up to rounding, however it is tiled; the rescalings only say what may share a loop.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ from tilewright.compiler.ir.ops import Structured
 from tilewright.compiler.ir.types import F16, I1, I64
 from tilewright.compiler.normalize.cleanup import differ_only_in_init
 from tilewright.compiler.online.factoring import Factoring, Product, Unfactorable, is_flag
-from tilewright.compiler.online.rescaling import Repair
+from tilewright.compiler.online.rescaling import Rescaling
 from tilewright.compiler.online.statistics import MAXIMA, Row, guarded, start_of, unwidened
 from tilewright.compiler.prepare.narrowing import (
     SPLIT,
@@ -43,10 +43,10 @@ _LONGEST_ROW = 2**32  # that a sum has headroom for
 
 def make_online(
     block: Block, sizes: Sizes, is_long: Callable[[Structured, Sequence[Expr]], bool]
-) -> dict[Op, Repair]:
+) -> dict[Op, Rescaling]:
     """Rewrites the sums of `block` over rows that `is_long` accepts."""
-    repairs: dict[Op, Repair] = {}
-    shared = _narrow_under_pivots(block)
+    rescalings: dict[Op, Rescaling] = {}
+    shared = _narrow_under_statistics(block)
     for op in block:
         combiner = single_combiner(op)
         if not isinstance(op, Structured) or combiner is None or combiner.name != "arith.addf":
@@ -54,7 +54,7 @@ def make_online(
         # A sum over rows and columns at once may wait for a reduction of each row.
         for first in range(len(op.reduction_loops)):
             if op.is_attached:
-                rewrite = _Rewrite(op, combiner, op.reduction_loops[first:], sizes, repairs, shared)
+                rewrite = _Rewrite(op, combiner, op.reduction_loops[first:], sizes, rescalings, shared)
                 with suppress(TooComplex):
                     if is_long(op, rewrite.row.extents):
                         rewrite.run()
@@ -62,10 +62,10 @@ def make_online(
     for op in [inner for outer in block for inner in outer.walk()]:
         if isinstance(op, Structured) and SPLIT in op.tags:
             split_factors(op)
-    return repairs
+    return rescalings
 
 
-def _narrow_under_pivots(block: Block) -> set[Op | None]:
+def _narrow_under_statistics(block: Block) -> set[Op | None]:
     """The ops of narrow arithmetic whose max or mean may be subtracted from it.
 
     A sum must read these and not copy them: if one is stored it is rounded, and the copy would not be.
@@ -91,10 +91,10 @@ class _Rewrite:
         combiner: Combiner,
         reduced: list[int],
         sizes: Sizes,
-        repairs: dict[Op, Repair],
+        rescalings: dict[Op, Rescaling],
         shared: set[Op | None],
     ) -> None:
-        self.op, self.combiner, self.sizes, self.repairs = op, combiner, sizes, repairs
+        self.op, self.combiner, self.sizes, self.rescalings = op, combiner, sizes, rescalings
         self.extents, self.reduced = sizes.extents(op), reduced
         self.kept = [loop for loop in op.result_maps[0].positions if loop is not None]
         self.others = [loop for loop in op.reduction_loops if loop not in reduced]
@@ -125,7 +125,7 @@ class _Rewrite:
             self._replace(self._sum(self.terms.convert(term, self.type), [], None))
 
     def _products(self, term: Term) -> list[Product]:
-        """Empty if there is no pivot to repair for, or no way to."""
+        """Empty if there is no statistic to rescale for, or no way to."""
         try:
             products = self.factoring.factored(term)
         except Unfactorable:
@@ -158,8 +158,8 @@ class _Rewrite:
     def _max_of(self, term: Term) -> Term | None:
         if term.kind != "arith.subf":
             return None
-        pivot = unwidened(term.operands[1])
-        return pivot if self.row.is_reduction(pivot, MAXIMA, term.operands[0]) else None
+        statistic = unwidened(term.operands[1])
+        return statistic if self.row.is_reduction(statistic, MAXIMA, term.operands[0]) else None
 
     def _guarded_max_of(self, term: Term) -> tuple[Term, list[float]] | None:
         found = guarded(unwidened(term.operands[1])) if term.kind == "arith.subf" else None
@@ -198,7 +198,7 @@ class _Rewrite:
     # Building
 
     def _squared_deviations(self, value: Term, total: Term) -> Term:
-        """A running mean is rounded, so the deviations from it add up to a residual that repairs must know.
+        """A running mean is rounded, so the deviations from it add up to a residual that rescaling must know.
 
         That is lost in the rounding of a 16-bit result, if the values have 16 bits too.
         """
@@ -206,9 +206,9 @@ class _Rewrite:
         deviation = terms.apply("arith.subf", value, terms.apply("arith.divf", total, self._length()))
         square = terms.apply("arith.mulf", deviation, deviation)
         if type and returns_to(self.op.result, type):
-            return self._sum(square, [total], Repair(centre=0, is_squared=True))
-        residual = self._sum(deviation, [total], Repair(centre=0))
-        return self._sum(square, [total, residual], Repair(centre=0, base=1, is_squared=True))
+            return self._sum(square, [total], Rescaling(centre=0, is_squared=True))
+        residual = self._sum(deviation, [total], Rescaling(centre=0))
+        return self._sum(square, [total, residual], Rescaling(centre=0, base=1, is_squared=True))
 
     def _added(self, totals: Sequence[Term]) -> Term:
         """By halves, so that the divergence of a distribution from itself is 0."""
@@ -219,7 +219,7 @@ class _Rewrite:
 
     def _finished(self, found: Product) -> Term:
         terms = self.terms
-        pivots = [found.scale] if found.scale else []
+        statistics = [found.scale] if found.scale else []
         scale = 0 if found.scale else None
         of_weights, of_shift = self._headroom(found)
         factors = self._narrowed(found)
@@ -228,18 +228,20 @@ class _Rewrite:
             factors[0] = self._scaled(factors[0], of_weights)
         weights = self._multiplied(factors, found.guards)
         is_count = weights.constant == 1
-        # A base has the rows of the sum that it repairs, so that the two can share a loop.
+        # A base has the rows of the sum that it corrects, so that the two can share a loop.
         rows = found.shift[1].loops if found.shift else frozenset()
         result = (
-            self._length() if is_count else self._sum(weights, pivots, Repair(scale, rate=found.rate), rows)
+            self._length()
+            if is_count
+            else self._sum(weights, statistics, Rescaling(scale, rate=found.rate), rows)
         )
         if found.shift:
-            difference, pivot = found.shift
-            inputs = list(dict.fromkeys([*pivots, pivot, *[result] * (not is_count)]))
+            difference, statistic = found.shift
+            inputs = list(dict.fromkeys([*statistics, statistic, *[result] * (not is_count)]))
             base = None if is_count else len(inputs) - 1
-            repair = Repair(scale, inputs.index(pivot), base, rate=found.rate, unit=of_shift)
+            rescaling = Rescaling(scale, inputs.index(statistic), base, rate=found.rate, unit=of_shift)
             term = self._multiplied([*factors, self._scaled(difference, of_shift)], found.guards)
-            result, pivots = self._sum(term, inputs, repair), [pivot]
+            result, statistics = self._sum(term, inputs, rescaling), [statistic]
         zero = terms.constant(0, self.type)
         for name, operand in found.later:
             if operand is None:
@@ -254,7 +256,9 @@ class _Rewrite:
                 result = terms.apply(name, result, terms.convert(operand, self.type))
         result = self._scaled(result, 1 / (of_weights * of_shift))
         if found.guards:  # a row in which no term counts gives 0, whatever its max and its sums are
-            count = self._sum(self._multiplied([], found.guards), pivots, Repair(base=0) if pivots else None)
+            count = self._sum(
+                self._multiplied([], found.guards), statistics, Rescaling(base=0) if statistics else None
+            )
             result = terms.apply("arith.select", terms.compare("oeq", count, zero), zero, result)
         return result
 
@@ -314,7 +318,11 @@ class _Rewrite:
         return self.terms.apply("arith.sitofp", as_integer, type=self.type)
 
     def _sum(
-        self, term: Term, inputs: Sequence[Term], repair: Repair | None, rows: frozenset[int] = frozenset()
+        self,
+        term: Term,
+        inputs: Sequence[Term],
+        rescaling: Rescaling | None,
+        rows: frozenset[int] = frozenset(),
     ) -> Term:
         """An element of a new op that sums `term` over the row. It has at least the loops `rows`."""
         if term not in self._sums or not rows <= self._sums[term].loops:
@@ -326,24 +334,24 @@ class _Rewrite:
             op.result.name = self.op.result.name
             if SPLIT in self.op.tags:
                 op.tags[SPLIT] = True
-            if repair:
-                skipping = frozenset(i for i in repair.pivots if _skips_nan(op.inputs[i]))
-                op = self._shared(op, replace(repair, nan_skipping=skipping))
+            if rescaling:
+                skipping = frozenset(i for i in rescaling.statistics if _skips_nan(op.inputs[i]))
+                op = self._shared(op, replace(rescaling, nan_skipping=skipping))
             self._sums[term] = self.terms.leaf(op.result, list(map(dim, kept)))
         return self._sums[term]
 
-    def _shared(self, op: Structured, repair: Repair) -> Structured:
+    def _shared(self, op: Structured, rescaling: Rescaling) -> Structured:
         """The new sum `op`, or the same one if the rewrite of an earlier op made it."""
-        for other, known in self.repairs.items():
+        for other, known in self.rescalings.items():
             if (
                 isinstance(other, Structured)
                 and other.is_attached
-                and known == repair
+                and known == rescaling
                 and differ_only_in_init(other, op)
             ):
                 op.erase()
                 return other
-        self.repairs[op] = repair
+        self.rescalings[op] = rescaling
         return op
 
     def _replace(self, total: Term) -> None:
@@ -394,11 +402,11 @@ class _Rewrite:
         return self.builder.empty(shape, like.element)
 
 
-def _skips_nan(pivot: Value) -> bool:
-    combiner = single_combiner(pivot.op)
+def _skips_nan(statistic: Value) -> bool:
+    combiner = single_combiner(statistic.op)
     return combiner is None or combiner.name == "arith.maxnumf"
 
 
-def _is_moderate(factor: Term, pivot: Term | None) -> bool:
-    """Whether it is a weight under `pivot`, or has at most the range of f16."""
-    return pivot in set(factor.walk()) or is_flag(factor) or unwidened(factor).type is F16
+def _is_moderate(factor: Term, statistic: Term | None) -> bool:
+    """Whether it is a weight under `statistic`, or has at most the range of f16."""
+    return statistic in set(factor.walk()) or is_flag(factor) or unwidened(factor).type is F16

@@ -34,7 +34,7 @@ def other_tiles(group: Group, plan: Plan) -> Iterator[Plan]:
     least = MIN_DOT_SIZE if group.dot else 1
     for changed, size in plan.tiles:
         for new in (2 * size, size // 2):
-            if min(least, size) <= new <= padded(group.walkable[changed].extent):
+            if min(least, size) <= new <= padded(group.all_dims[changed].extent):
                 yield replace(plan, tiles=tuple((d, new if d == changed else old) for d, old in plan.tiles))
 
 

@@ -15,35 +15,35 @@ from tilewright.compiler.plan.fusion.group import Dimension, Group
 from tilewright.compiler.plan.plan import Plan, Tiles, programs_of
 
 _WIDE_DEPTH, _PERSISTENT_DEPTH = 16, 6  # in sides of a tile
-_BRIEF_WALK = 4  # likewise
+_BRIEF_LOOP = 4  # likewise
 _FULL_WAVES = 0.9
 _FEWEST_STEPS = 4  # for each part of a split contraction, to be worth its partial result
 
 
-def dot_plan(group: Group, dot: Node, stream: Dimension | None) -> Plan:
-    if stream and (padded(stream.extent) > group.setting.target.dot_tile or _is_batch(dot, stream)):
-        return _DotTiles(group, dot, stream).walking(stream)
+def dot_plan(group: Group, dot: Node, loop_dim: Dimension | None) -> Plan:
+    if loop_dim and (padded(loop_dim.extent) > group.setting.target.dot_tile or _is_batch(dot, loop_dim)):
+        return _DotTiles(group, dot, loop_dim).looping(loop_dim)
     return _DotTiles(group, dot, None).whole()
 
 
-def _is_batch(dot: Node, stream: Dimension) -> bool:
+def _is_batch(dot: Node, loop_dim: Dimension) -> bool:
     """As in the gradient of a shared bias. A tile of several products would have to go through memory."""
-    return stream.loops.get(dot) in dot.batch_loops
+    return loop_dim.loops.get(dot) in dot.batch_loops
 
 
 class _DotTiles:
     """`edges` are the rows and the columns of a program's tile of the largest dot."""
 
-    def __init__(self, group: Group, dot: Node, stream: Dimension | None) -> None:
+    def __init__(self, group: Group, dot: Node, loop_dim: Dimension | None) -> None:
         assert dot.contraction is not None
         self.group, self.dot, self.contraction = group, dot, dot.contraction
         self.target = target = group.setting.target
         self.grid = [dim for dim in group.dims if not dim.is_reduced]
-        self.cut = [*self.grid, *filter(None, [stream])]
+        self.cut = [*self.grid, *filter(None, [loop_dim])]
         reductions = [node for node in group.nodes if node.op.reduction_loops]
         spans = {node: group.span(node, node.kept_loops, self.cut) for node in reductions}
-        # The width of each product that accumulates through the walk, as attention's result does.
-        self.carried = [span for node, span in spans.items() if stream and node.contraction and span > 1]
+        # The width of each product that accumulates through the loop, as attention's result does.
+        self.carried = [span for node, span in spans.items() if loop_dim and node.contraction and span > 1]
         self.dots = sum(node.contraction is not None for node in group.nodes)
         self.is_f32 = self.contraction.operand_type is F32
         self.side = max(MIN_DOT_SIZE, target.dot_tile // (2 if self.is_f32 else 1))
@@ -52,8 +52,8 @@ class _DotTiles:
         widest = power_of_two(max(sum(self.carried), *spans.values()))
         self.edge = max(MIN_DOT_SIZE, min(self.side, self.accumulators // widest))
         self.resident = max(group.resident, target.dot_tile * target.dot_width)
-        self.walked = stream.loops.get(dot) if stream else None
-        self.step = self._step(stream) if stream else 1
+        self.looped = loop_dim.loops.get(dot) if loop_dim else None
+        self.step = self._step(loop_dim) if loop_dim else 1
 
     def whole(self) -> Plan:
         wide = self._tiles([self.side, self.stretch * self.side])
@@ -62,25 +62,25 @@ class _DotTiles:
             return Plan.of(self.group, wide, self.resident, is_persistent=is_persistent)
         return Plan.of(self.group, self._filling(self.edge), self.resident)
 
-    def walking(self, stream: Dimension) -> Plan:
+    def looping(self, loop_dim: Dimension) -> Plan:
         step, sms = self.step, self.target.sms
-        edge = max(MIN_DOT_SIZE, self.edge // 2) if self._suits_halves(stream) else self.edge
-        steps = -(-stream.size // step)
-        may_split = stream in self.group.dims and programs_of(self._tiles([self.edge] * 2)) < sms
+        edge = max(MIN_DOT_SIZE, self.edge // 2) if self._suits_halves(loop_dim) else self.edge
+        steps = -(-loop_dim.size // step)
+        may_split = loop_dim in self.group.dims and programs_of(self._tiles([self.edge] * 2)) < sms
         most_parts = max(1, steps // _FEWEST_STEPS) if may_split else 1
         if programs_of(self._tiles([edge] * 2)) * FEW_PARTS >= sms:  # these need no launch to merge them
             most_parts = min(most_parts, FEW_PARTS)
         tiles = self._filling(edge, most_parts)
         # One program more than two for each multiprocessor would run on its own, after the others.
         if (parts := min(most_parts, 2 * sms // programs_of(tiles))) > 1:
-            tiles[stream] = step * -(-steps // parts)
-        return Plan.of(self.group, tiles, self.resident, stream, step, stages=self._stages(edge, step))
+            tiles[loop_dim] = step * -(-steps // parts)
+        return Plan.of(self.group, tiles, self.resident, loop_dim, step, stages=self._stages(edge, step))
 
     def _tiles(self, edges: Sequence[int]) -> Tiles:
         tiles = dict.fromkeys(self.grid, 1)
         for loops, edge in zip((self.contraction.rows, self.contraction.columns), edges, strict=True):
-            walked = self.step if self.walked in loops else 1
-            room = edge // self.group.span(self.dot, loops, self.cut) // walked
+            looped = self.step if self.looped in loops else 1
+            room = edge // self.group.span(self.dot, loops, self.cut) // looped
             along = [dim for dim in self.grid if dim.loops[self.dot] in loops]
             for dim in sorted(along, key=lambda dim: -dim.loops[self.dot]):
                 tiles[dim] = max(1, min(room, padded(dim.extent)))
@@ -112,32 +112,32 @@ class _DotTiles:
         fills_waves = dot.results / area >= _FULL_WAVES * sms * -(-programs_of(tiles) // sms)
         return self.stretch > 1 and is_alone and is_deep and fills_waves and math.prod(tiles.values()) == area
 
-    def _step(self, stream: Dimension) -> int:
+    def _step(self, loop_dim: Dimension) -> int:
         """A side of the dot may have other loops too, such as the positions within a page of keys."""
-        if _is_batch(self.dot, stream):
+        if _is_batch(self.dot, loop_dim):
             return 1
-        sides = (side for side in (self.contraction.rows, self.contraction.columns) if self.walked in side)
-        return max(1, self._lanes_of_step(stream) // self.group.span(self.dot, next(sides, ()), self.cut))
+        sides = (side for side in (self.contraction.rows, self.contraction.columns) if self.looped in side)
+        return max(1, self._lanes_of_step(loop_dim) // self.group.span(self.dot, next(sides, ()), self.cut))
 
-    def _lanes_of_step(self, stream: Dimension) -> int:
+    def _lanes_of_step(self, loop_dim: Dimension) -> int:
         depth = self.group.span(self.dot, self.dot.op.reduction_loops, self.cut)
         if not self.carried and depth > self.target.dot_width:  # each step is a whole matmul
-            return min(self.edge * (1 if stream.is_ordered else self.stretch), padded(stream.extent))
+            return min(self.edge * (1 if loop_dim.is_ordered else self.stretch), padded(loop_dim.extent))
         is_crowded = self.dots > 2 and sum(self.carried) * self.edge >= self.accumulators
         return max(MIN_DOT_SIZE, self.edge // (4 if is_crowded else 2))
 
-    def _suits_halves(self, stream: Dimension) -> bool:
+    def _suits_halves(self, loop_dim: Dimension) -> bool:
         """Programs that share a multiprocessor overlap each other's dots, starts and ends."""
         if self.is_f32 or not 0 < sum(self.carried) <= self.side:
             return False
         if self.carried == [self.side] and self.dots == 2:
             return True  # a whole tile would have a multiprocessor to itself
         setting = self.group.setting
-        walkers = [node for node, loop in stream.loops.items() if node.contraction and node.reduces(loop)]
+        reducers = [node for node, loop in loop_dim.loops.items() if node.contraction and node.reduces(loop)]
         lengths = (
-            live_length(Accumulator(n, setting, []), stream, self.grid, setting.sizes) for n in walkers
+            live_length(Accumulator(n, setting, []), loop_dim, self.grid, setting.sizes) for n in reducers
         )
-        return max(lengths, default=stream.size) < _BRIEF_WALK * self.side
+        return max(lengths, default=loop_dim.size) < _BRIEF_LOOP * self.side
 
     def _stages(self, edge: int, step: int) -> int | None:
         """Each carried product has an operand that stays in shared memory, and two that pass through it."""

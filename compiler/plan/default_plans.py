@@ -67,23 +67,23 @@ def _plan(group: Group) -> Plan:
 
 def unsplit_plan(group: Group) -> Plan:
     """Each program has whole rows, which it holds if it can, and otherwise loops over."""
-    target, stream = group.setting.target, group.longest_reduced
+    target, loop_dim = group.setting.target, group.longest_reduced
     tiles = _grown_tiles(group, [dim for dim in group.dims if not dim.is_reduced])
     is_held = group.inner(tiles) * math.prod(tiles.values()) <= group.resident
-    if is_held or stream is None or sum(node.reduces(loop) for node, loop in stream.loops.items()) < 2:
+    if is_held or loop_dim is None or sum(node.reduces(loop) for node, loop in loop_dim.loops.items()) < 2:
         return Plan.of(group, tiles, group.resident)  # the generator loops where it must
     # Few, wide programs leave their rows in the L2 cache for a second pass.
-    passes_again = any(node.work == group.work for node in group.nodes if node not in stream.loops)
-    across = max(group.span(node, range(node.op.num_loops), [*tiles, stream]) for node in stream.loops)
+    passes_again = any(node.work == group.work for node in group.nodes if node not in loop_dim.loops)
+    across = max(group.span(node, range(node.op.num_loops), [*tiles, loop_dim]) for node in loop_dim.loops)
     across *= math.prod(tiles.values())
     if passes_again:
-        block = group.resident if stream.size * across >= 3 * group.resident else group.resident // 2
+        block = group.resident if loop_dim.size * across >= 3 * group.resident else group.resident // 2
         block = min(block, 8 * target.tile_elements)
     else:
         block = min(group.resident // 2, target.tile_elements * (1 if across == 1 else 2))
-    prefetches = not passes_again and across == 1 and stream.extent % VECTOR_ELEMENTS == ZERO
-    prefetches = prefetches and _has_room_to_prefetch(group, stream, block)
-    return Plan.of(group, tiles, block, stream, max(1, block // across), prefetches=prefetches)
+    prefetches = not passes_again and across == 1 and loop_dim.extent % VECTOR_ELEMENTS == ZERO
+    prefetches = prefetches and _has_room_to_prefetch(group, loop_dim, block)
+    return Plan.of(group, tiles, block, loop_dim, max(1, block // across), prefetches=prefetches)
 
 
 def _stencil_plan(group: Group) -> Plan:
@@ -118,16 +118,16 @@ def split_plan(group: Group) -> Plan:
     )
 
 
-def _has_room_to_prefetch(group: Group, stream: Dimension, block: int) -> bool:
-    """Each stage but one keeps a block of every walked tensor in shared memory."""
+def _has_room_to_prefetch(group: Group, loop_dim: Dimension, block: int) -> bool:
+    """Each stage but one keeps a block of every tensor of the loop in shared memory."""
     own, target = {node.op for node in group.nodes}, group.setting.target
-    walked = {
+    looped = {
         tensor
-        for node in stream.loops
+        for node in loop_dim.loops
         for tensor, loops in node.reads
         if tensor.op not in own and len(loops) == node.op.num_loops
     }
-    buffers = (target.stages - 1) * block * sum(tensor.element.bytes for tensor in walked)
+    buffers = (target.stages - 1) * block * sum(tensor.element.bytes for tensor in looped)
     return buffers <= target.shared_bytes
 
 

@@ -13,7 +13,7 @@ Tiles = dict[Dimension, int]
 
 @dataclass(frozen=True)
 class Plan:
-    """A dimension is named by its position in the group's `walkable`. A forall as written has none."""
+    """A dimension is named by its position in the group's `all_dims`. A forall as written has none."""
 
     resident: int  # the most elements in one block: a larger iteration space is looped over
     tiles: tuple[tuple[int, int], ...] = ()  # the grid's dimensions, each with its tile. Others stay whole
@@ -30,15 +30,15 @@ class Plan:
     def of(
         group: Group, tiles: Tiles, resident: int, loop: Dimension | None = None, step: int = 0, **rest: Any
     ) -> Plan:
-        position = group.walkable.index
+        position = group.all_dims.index
         numbered = tuple((position(dim), size) for dim, size in tiles.items())
         return Plan(resident, numbered, position(loop) if loop else None, step, **rest)
 
     def tiles_of(self, group: Group) -> Tiles:
-        return {group.walkable[position]: size for position, size in self.tiles}
+        return {group.all_dims[position]: size for position, size in self.tiles}
 
     def loop_of(self, group: Group) -> Dimension | None:
-        return None if self.loop is None else group.walkable[self.loop]
+        return None if self.loop is None else group.all_dims[self.loop]
 
     def splits(self, group: Group) -> bool:
         """Whether its programs leave partial results to merge."""

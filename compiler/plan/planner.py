@@ -49,7 +49,7 @@ class Planner:
 
     def for_group(self, group: Group) -> Choice:
         ops = [op for op in group.ops if isinstance(op, Structured)]
-        layout = [(dim.size, dim.is_reduced, dim in group.contiguous) for dim in group.walkable]
+        layout = [(dim.size, dim.is_reduced, dim in group.contiguous) for dim in group.all_dims]
         key, default = self._key(ops, group.setting.sizes, (len(group.dims), layout)), choose_plan(group)
         plan = dict(self.plans).get(key, default)
         if plan != default:

@@ -13,7 +13,7 @@ class Schedule:
     chunk: int  # the elements in a block of such a loop
     grouped_rows: int  # of tiles that run together, to share operands in the L2 cache; 0 for the plain order
     runs_backwards: bool  # along the last dimension of the grid, so that the longest programs start first
-    prefetches: bool  # whether the loop of `step` loads ahead
+    prefetches: bool  # whether the loop of `step` is pipelined
     persistent_programs: int  # that share out the iterations; 0 if each iteration is a program
     num_warps: int
     num_stages: int

@@ -45,7 +45,7 @@ def flatten(block: Block, strided: Collection[Value]) -> bool:
 
 
 def flatten_short_rows(block: Block, sizes: Sizes, strided: Collection[Value], longest: int) -> bool:
-    """An elementwise op on short, odd rows takes them as one, and finds what it broadcasts by division."""
+    """An elementwise op on short, unaligned rows takes them as one, and broadcasts by division."""
     changed = False
     for op in block:
         if (

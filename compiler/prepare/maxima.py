@@ -1,4 +1,4 @@
-"""Leaves one plain max where a hand-written softmax has more around it, so that its sums can repair."""
+"""Leaves one plain max where a hand-written softmax has more around it, so that its sums can be rescaled."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Copies an operand of a large contraction whose rows are of odd length into rows that are aligned.
+"""Copies an operand of a large contraction whose rows are unaligned into rows that are aligned.
 
 A dot's loads run ahead of it only if they are 16 bytes wide, and without that it is several times slower.
 """

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tilewright.compiler.analysis.arg_reductions import Selection, selection_of
+from tilewright.compiler.analysis.arg_reductions import ArgReduction, arg_reduction_of
 from tilewright.compiler.analysis.footprint import estimate, points_in, power_of_two
 from tilewright.compiler.analysis.sizes import Sizes
 from tilewright.compiler.ir.affine import AffineMap, Expr
@@ -18,12 +18,12 @@ from tilewright.compiler.tiling.loops import tiled_forall
 from tilewright.compiler.tiling.structured import result_tile, tile_structured
 
 
-def split_selections(block: Block, sizes: Sizes, target: Target) -> None:
+def split_arg_reductions(block: Block, sizes: Sizes, target: Target) -> None:
     for op in block:
-        if not isinstance(op, Structured) or not (selection := selection_of(op)):
+        if not isinstance(op, Structured) or not (arg_reduction := arg_reduction_of(op)):
             continue
         if len(set(op.result_maps)) == 1 and (span := span_for(op, sizes, target)):
-            op.replace(_merged(op, selection, _parts(op, selection, span, sizes)))
+            op.replace(_merged(op, arg_reduction, _parts(op, arg_reduction, span, sizes)))
 
 
 def span_for(op: Structured, sizes: Sizes, target: Target) -> int | None:
@@ -37,10 +37,10 @@ def span_for(op: Structured, sizes: Sizes, target: Target) -> int | None:
     return max(2 * target.tile_elements, power_of_two(length * rows // (4 * target.sms)))
 
 
-def _parts(op: Structured, selection: Selection, span: int, sizes: Sizes) -> list[Value]:
+def _parts(op: Structured, arg_reduction: ArgReduction, span: int, sizes: Sizes) -> list[Value]:
     """For each `span` of a row: the op's results, the bits of the winning term, and 1 if there is one."""
-    builder, (loop,), term = Builder.before(op), op.reduction_loops, selection.term.element
-    identity = SCALAR_OPS[selection.extremum].identity
+    builder, (loop,), term = Builder.before(op), op.reduction_loops, arg_reduction.term.element
+    identity = SCALAR_OPS[arg_reduction.extremum].identity
     assert identity is not None
     bits = SCALAR_TYPES[f"i{term.bits}"]
     types = [*(result.element for result in op.results), bits, I32]
@@ -49,7 +49,7 @@ def _parts(op: Structured, selection: Selection, span: int, sizes: Sizes) -> lis
         mapping = dict(zip(op.body.args, args, strict=False))
         for original in list(op.body)[:-1]:
             inner.insert(original.clone(mapping))
-        value, wins = mapping.get(selection.term, selection.term), mapping[selection.wins.result]
+        value, wins = mapping.get(arg_reduction.term, arg_reduction.term), mapping[arg_reduction.wins.result]
         extras = zip((_same_bits(inner, value, bits), inner.constant(1, I32)), args[-2:], strict=True)
         return [
             *(mapping[value] for value in op.yielded),
@@ -67,7 +67,7 @@ def _parts(op: Structured, selection: Selection, span: int, sizes: Sizes) -> lis
         builder, sizes, extents, spans, [builder.empty([count, *shape], type) for type in types]
     )
     program, place = Builder.before(grid.body.terminator), result_tile(whole, tile, 0)
-    starts = [identity(term) if i == selection.best else 0 for i in range(len(types))]
+    starts = [identity(term) if i == arg_reduction.best else 0 for i in range(len(types))]
     inits = [
         program.fill(program.constant(s, t), program.empty(place.sizes, t))
         for s, t in zip(starts, types, strict=True)
@@ -80,19 +80,19 @@ def _parts(op: Structured, selection: Selection, span: int, sizes: Sizes) -> lis
     return grid.results
 
 
-def _merged(op: Structured, selection: Selection, parts: Sequence[Value]) -> list[Value]:
-    term, best, rank = selection.term.element, selection.best, parts[0].rank
+def _merged(op: Structured, arg_reduction: ArgReduction, parts: Sequence[Value]) -> list[Value]:
+    term, best, rank = arg_reduction.term.element, arg_reduction.best, parts[0].rank
 
     def body(inner: Builder, args: Sequence[Value]) -> list[Value]:
         (*theirs, winner, found), ours = args[: len(parts)], args[len(parts) :]
         winner = _same_bits(inner, winner, term)
         beats = inner.insert(
-            selection.wins.clone({selection.term: winner, op.accumulators[best]: ours[best]})
+            arg_reduction.wins.clone({arg_reduction.term: winner, op.accumulators[best]: ours[best]})
         ).result
         wins = inner.scalar("arith.andi", beats, inner.compare("ne", found, inner.constant(0, I32)))
         return [
-            inner.scalar(selection.extremum, *pair)
-            if i == best and selection.stops_at_nan
+            inner.scalar(arg_reduction.extremum, *pair)
+            if i == best and arg_reduction.stops_at_nan
             else inner.scalar("arith.select", wins, *pair)
             for i, pair in enumerate(zip(theirs, ours, strict=True))
         ]

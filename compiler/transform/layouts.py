@@ -16,10 +16,10 @@ from tilewright.compiler.normalize.lowering.packing import lower_pack, lower_unp
 from tilewright.compiler.rewrite.patterns import Pattern, Rewriter
 from tilewright.compiler.tiling.padding import pack_loops, pad_loops
 from tilewright.compiler.transform.state import Handler, Payload, applied, integers, setting
-from tilewright.compiler.transform.targets import Target, on_each
+from tilewright.compiler.transform.targets import TargetOp, on_each
 
 
-def _pad(target: Target) -> list[Payload]:
+def _pad(target: TargetOp) -> list[Payload]:
     step, op = target.step, target.structured()
     loops = integers(step, "padding_dimensions")
     multiples = target.amounts("pad_to_multiple_of") or [1] * len(loops)
@@ -45,7 +45,7 @@ def _padding_values(step: Op, op: Structured) -> list[Scalar]:
     return [round_to(v, type) if isinstance(v, float if type.is_float else int) else 0 for v, type in values]
 
 
-def _pack(target: Target) -> list[Payload]:
+def _pack(target: TargetOp) -> list[Payload]:
     return [
         [applied(pack_loops(target.structured(), target.sizes, target.amounts("packed_sizes")), target.step)]
     ]
@@ -60,7 +60,7 @@ def _lowered(op: Op, pattern: Pattern) -> list[Op]:
     return rewriter.created
 
 
-def _decompose(target: Target) -> list[Payload]:
+def _decompose(target: TargetOp) -> list[Payload]:
     created = _lowered(target.named("linalg.softmax"), lower_softmax)
     return [[op for op in created if isinstance(op, Structured)][-1:]]
 
@@ -68,7 +68,7 @@ def _decompose(target: Target) -> list[Payload]:
 def _lower_packing(name: str, pattern: Pattern, returned: Sequence[str]) -> Handler:
     """`returned` names the ops of each of the step's results."""
 
-    def rewrite(target: Target) -> list[Payload]:
+    def rewrite(target: TargetOp) -> list[Payload]:
         created = [
             _as_transpose(op) if isinstance(op, Structured) else op
             for op in _lowered(target.named(name), pattern)

@@ -9,24 +9,24 @@ from tilewright.compiler.ir.types import INDEX
 from tilewright.compiler.rewrite.bodies import may_trap
 from tilewright.compiler.tiling.peeling import peel_first, peel_whole_steps, unroll
 from tilewright.compiler.transform.state import Handler, NotApplicable, Payload, State, setting
-from tilewright.compiler.transform.targets import Target, on_each
+from tilewright.compiler.transform.targets import TargetOp, on_each
 
 _MOST_UNROLLED_OPS = 100_000
 
 
-def _counted_loop(target: Target) -> For:
+def _counted_loop(target: TargetOp) -> For:
     loop = target.named("scf.for")
     if not isinstance(loop, For) or loop.operands[0].type is not INDEX or loop.attrs.get("unsigned"):
         raise NotApplicable(f"{target.step.name} needs a loop that counts a signed index", target.step.span)
     return loop
 
 
-def _peel(target: Target) -> list[Payload]:
+def _peel(target: TargetOp) -> list[Payload]:
     loop = _counted_loop(target)
     return [[(peel_first if target.step.attrs.get("peel_front") else peel_whole_steps)(loop)], [loop]]
 
 
-def _unroll(target: Target) -> list[Payload]:
+def _unroll(target: TargetOp) -> list[Payload]:
     loop, factor = _counted_loop(target), setting(target.step, "factor", int)
     most = _MOST_UNROLLED_OPS // len(list(loop.walk()))
     if not 0 < factor <= most:

@@ -18,7 +18,7 @@ from tilewright.compiler.transform.state import (
     integers,
     setting,
 )
-from tilewright.compiler.transform.targets import Target, on_each, targets_of
+from tilewright.compiler.transform.targets import TargetOp, on_each, targets_of
 
 _LOOP_FIRST = ("tile_to_forall_op", "tile_reduction_using_scf")
 """The older names of ops that returned their loop first, not last."""
@@ -36,7 +36,7 @@ def _has_loop_first(step: Op) -> bool:
     return step.name.endswith(_LOOP_FIRST)
 
 
-def _tile_using_forall(target: Target) -> list[Payload]:
+def _tile_using_forall(target: TargetOp) -> list[Payload]:
     counts, tile_sizes = target.amounts("num_threads"), target.amounts("tile_sizes")
     if bool(counts) == bool(tile_sizes):
         raise CompileError(f"{target.step.name} needs either num_threads or tile_sizes", target.step.span)
@@ -46,26 +46,26 @@ def _tile_using_forall(target: Target) -> list[Payload]:
     return [[loop], [op]] if _has_loop_first(target.step) else [[op], [loop]]
 
 
-def _tile(target: Target) -> tile.Tiling:
+def _tile(target: TargetOp) -> tile.Tiling:
     tile_sizes, order = target.amounts("tile_sizes"), integers(target.step, "interchange")
     if target.step.attrs.get("use_forall"):
         return applied(tile.tile_using_forall(target.op, target.sizes, tile_sizes, order=order), target.step)
     return applied(tile.tile_using_for(target.op, target.sizes, tile_sizes, order), target.step)
 
 
-def _tile_using_for(target: Target) -> list[Payload]:
+def _tile_using_for(target: TargetOp) -> list[Payload]:
     op, loops = _tile(target)
     return [[op], *([loop] for loop in loops)]
 
 
-def _fuse(target: Target) -> list[Payload]:
+def _fuse(target: TargetOp) -> list[Payload]:
     op, loops = _tile(target)
     if loops:
         tile.fuse_greedily(loops[0], target.sizes)
     return [[op], *([loop] for loop in loops)]
 
 
-def _tile_reduction(target: Target) -> list[Payload]:
+def _tile_reduction(target: TargetOp) -> list[Payload]:
     step, tile_sizes = target.step, target.amounts("tile_sizes")
     loop_first = _has_loop_first(step)
     if step.name.endswith("forall"):
@@ -82,7 +82,7 @@ def _tile_reduction(target: Target) -> list[Payload]:
     return [[loop], *ops] if loop_first else [*ops, [loop]]
 
 
-def _split_reduction(target: Target) -> list[Payload]:
+def _split_reduction(target: TargetOp) -> list[Payload]:
     step = target.step
     factor, position = setting(step, "split_factor", int), setting(step, "insert_split_dimension", int, 0)
     outcome = split.split_reduction(target.structured(), factor, position, "inner_parallel" in step.attrs)
@@ -102,13 +102,13 @@ def _split(state: State, step: Op) -> list[Payload]:
     return [firsts + seconds] if len(step.results) == 1 else [firsts, seconds]
 
 
-def _generalize(target: Target) -> list[Payload]:
+def _generalize(target: TargetOp) -> list[Payload]:
     op = target.structured()
     set_indexing(op, op.maps, op.iterators)
     return [[op]]
 
 
-def _interchange(target: Target) -> list[Payload]:
+def _interchange(target: TargetOp) -> list[Payload]:
     op, order = target.structured(), integers(target.step, "iterator_interchange")
     return [[applied(interchange(op, order), target.step) if order else op]]
 

@@ -24,7 +24,7 @@ from tilewright.compiler.transform.state import (
 _LARGEST = 2**46  # tiles as well as any larger size would, and leaves index arithmetic room
 
 
-class Target:
+class TargetOp:
     """One of the ops that a step applies to."""
 
     def __init__(self, state: State, step: Op, op: Op, position: int, count: int) -> None:
@@ -75,11 +75,11 @@ class Target:
         return applied(op if op.name == name else Refusal(f"a {op.name} is not a {name}", op.span), self.step)
 
 
-def targets_of(state: State, step: Op) -> Iterator[Target]:
+def targets_of(state: State, step: Op) -> Iterator[TargetOp]:
     """Consumes the first handle."""
     ops = state.consume(step)
-    return (Target(state, step, op, position, len(ops)) for position, op in enumerate(ops))
+    return (TargetOp(state, step, op, position, len(ops)) for position, op in enumerate(ops))
 
 
-def on_each(rewrite: Callable[[Target], Sequence[Payload]]) -> Handler:
+def on_each(rewrite: Callable[[TargetOp], Sequence[Payload]]) -> Handler:
     return lambda state, step: joined(step, map(rewrite, targets_of(state, step)))

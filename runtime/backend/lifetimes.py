@@ -90,7 +90,7 @@ def timeline_of(graph: Graph, partition: Partition, calls: Mapping[Step, Call]) 
                     description = None if memory in results else f"{shape}, from {op_name(node)}"
                     lifetimes.append(Lifetime(traced_bytes(tensor), i, last.get(memory, i), description))
     regions = {i: calls[step].region for i, step in enumerate(steps) if step in calls}
-    dry_runs = {i: partial(region.kernel.rehearse, region.arguments) for i, region in regions.items()}
+    dry_runs = {i: partial(region.kernel.dry_run, region.arguments) for i, region in regions.items()}
     return Timeline(len(steps), dry_runs, lifetimes, sum(traced_bytes(example(node)) for node in inputs))
 
 

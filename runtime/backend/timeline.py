@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from tilewright.runtime.explain.allocations import Intermediate, intermediates_of, oversized, peak_bytes_of
 from tilewright.runtime.explain.report import missing_tensor_cores
-from tilewright.runtime.launch.dry_run import Rehearsal
+from tilewright.runtime.launch.dry_run import DryRun
 
 
 class Lifetime(NamedTuple):
@@ -23,7 +23,7 @@ class Lifetime(NamedTuple):
 @dataclass(frozen=True)
 class Timeline:
     steps: int
-    regions: Mapping[int, Callable[[], Rehearsal]]  # by step; called late, as each generates its kernels
+    regions: Mapping[int, Callable[[], DryRun]]  # by step; called late, as each generates its kernels
     lifetimes: Sequence[Lifetime]
     input_bytes: int
 
@@ -35,21 +35,21 @@ class Timeline:
             freed[last + 1] += nbytes
         held = list(accumulate(more - less for more, less in zip(made, freed, strict=True)))
         # A region may let go of its scratch before it makes its results, so it gives its own peak.
-        growth = {step: peak_bytes_of(rehearsal) for step, rehearsal in self._rehearsals.items()}
+        growth = {step: peak_bytes_of(dry_run) for step, dry_run in self._dry_runs.items()}
         return max([made[0], *(held[step] + growth.get(step, made[step + 1]) for step in range(self.steps))])
 
     @cached_property
     def warnings(self) -> list[str]:
-        rehearsals = self._rehearsals.values()
+        dry_runs = self._dry_runs.values()
         stored = [Intermediate(each.description, each.nbytes) for each in self.lifetimes if each.description]
-        stored += [each for rehearsal in rehearsals for each in intermediates_of(rehearsal)]
+        stored += [each for dry_run in dry_runs for each in intermediates_of(dry_run)]
         contractions = dict.fromkeys(
             f"a contraction in {kernel} gets no tensor cores: {shortfall.reason}"
-            for rehearsal in rehearsals
-            for kernel, shortfall in missing_tensor_cores(rehearsal)
+            for dry_run in dry_runs
+            for kernel, shortfall in missing_tensor_cores(dry_run)
         )
         return [*oversized(stored, self.input_bytes), *contractions]
 
     @cached_property
-    def _rehearsals(self) -> dict[int, Rehearsal]:
-        return {step: rehearse() for step, rehearse in self.regions.items()}
+    def _dry_runs(self) -> dict[int, DryRun]:
+        return {step: dry_run() for step, dry_run in self.regions.items()}

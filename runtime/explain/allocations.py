@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from tilewright.runtime.explain.report_text import format_bytes
-from tilewright.runtime.launch.dry_run import Rehearsal
+from tilewright.runtime.launch.dry_run import DryRun
 from tilewright.runtime.launch.triton_api import KernelCall
 
 _FAR_LARGER = 4
@@ -27,10 +27,10 @@ def describe_tensor(shape: Iterable[int], dtype: torch.dtype) -> str:
     return f"{'x'.join(map(str, shape))} {str(dtype).removeprefix('torch.')}".strip()
 
 
-def intermediates_of(rehearsal: Rehearsal) -> list[Intermediate]:
+def intermediates_of(dry_run: DryRun) -> list[Intermediate]:
     return [
         Intermediate(f"{describe_tensor(t.shape, t.dtype)}, stored by {kernel}", t.untyped_storage().nbytes())
-        for t, kernel in rehearsal.scratch
+        for t, kernel in dry_run.scratch
     ]
 
 
@@ -44,15 +44,15 @@ def oversized(intermediates: Iterable[Intermediate], argument_bytes: int) -> Ite
             )
 
 
-def peak_bytes_of(rehearsal: Rehearsal) -> int:
+def peak_bytes_of(dry_run: DryRun) -> int:
     """The most memory that the call holds at once: its results and scratch, but no argument or constant."""
-    return _Weighing(rehearsal).peak_bytes
+    return _Weighing(dry_run).peak_bytes
 
 
-class _Weighing(Rehearsal):
+class _Weighing(DryRun):
     """Runs the host function again and keeps no tensor, so that each dies where it would in a real call."""
 
-    def __init__(self, first: Rehearsal) -> None:
+    def __init__(self, first: DryRun) -> None:
         self._constants, self._live = first.constants, weakref.WeakSet[torch.UntypedStorage]()
         self.peak_bytes = 0
         super().__init__(first.loaded, first.args)

@@ -16,7 +16,7 @@ from tilewright.compiler.plan.target import Target
 from tilewright.compiler.plan.work import LOOKUP, PROGRAMS, argument_name
 from tilewright.runtime.explain.iteration_spaces import IterationSpace
 from tilewright.runtime.explain.traffic import Cache, Extent, count_buffers
-from tilewright.runtime.launch.dry_run import Rehearsal, Step, distinct_elements, span_of
+from tilewright.runtime.launch.dry_run import DryRun, Step, distinct_elements, span_of
 
 _REGISTERS, _REGISTERS_WITH_DOTS = 64, 168  # of a thread, before the assembler has said
 
@@ -28,14 +28,14 @@ class Usage(NamedTuple):
     shared_bytes: int  # of a program
 
 
-def count_launches(rehearsal: Rehearsal, target: Target, usage: Mapping[str, Usage]) -> list[Counts]:
+def count_launches(dry_run: DryRun, target: Target, usage: Mapping[str, Usage]) -> list[Counts]:
     """`usage` is of the kernels that have been compiled. The occupancy of any other is estimated."""
     counted: dict[object, Counts] = {}  # a loop on the host repeats its launches
     found = []
-    for step in rehearsal.steps:
+    for step in dry_run.steps:
         key = (step.kernel, step.programs, *(_extent(a) if torch.is_tensor(a) else a for a in step.args))
         if key not in counted:
-            kernel = rehearsal.loaded.program.kernels[step.kernel]
+            kernel = dry_run.loaded.program.kernels[step.kernel]
             counted[key] = _count(kernel, step, target, usage.get(step.kernel) or _estimated_usage(kernel))
         found.append(counted[key])
     return found

@@ -24,7 +24,7 @@ from tilewright.runtime.explain.report_text import (
     format_bytes,
 )
 from tilewright.runtime.launch import triton_api
-from tilewright.runtime.launch.dry_run import EARLY_LAUNCHES, Rehearsal
+from tilewright.runtime.launch.dry_run import EARLY_LAUNCHES, DryRun
 from tilewright.runtime.launch.launchers import LoadedProgram
 
 
@@ -182,58 +182,58 @@ def explain(
     target: Target,
     refusals: list[Refusal],
 ) -> Report:
-    rehearsal = Rehearsal(loaded, args)
+    dry_run = DryRun(loaded, args)
     choices = ((name, kernel.dispatch.choice) for name, kernel in loaded.program.kernels.items())
     return Report(
         function=symbol,
         target=target,
         adjustments={name: choice.plan.to_json() for name, choice in choices if not choice.is_default},
-        launches=_counted_launches(rehearsal, target),
-        scratch_bytes=sum(each.nbytes for each in intermediates_of(rehearsal)),
-        peak_bytes=peak_bytes_of(rehearsal),
-        least_bytes=rehearsal.least_bytes,
+        launches=_counted_launches(dry_run, target),
+        scratch_bytes=sum(each.nbytes for each in intermediates_of(dry_run)),
+        peak_bytes=peak_bytes_of(dry_run),
+        least_bytes=dry_run.least_bytes,
         refusals=list(dict.fromkeys(refusals)),
-        warnings=list(_warnings(rehearsal)),
-        approximate=rehearsal.approximate,
+        warnings=list(_warnings(dry_run)),
+        approximate=dry_run.approximate,
     )
 
 
 def early_launches(loaded: LoadedProgram, args: Sequence[Any], target: Target) -> list[CompiledLaunch]:
     """The launches of a call, as far as they are quick to find."""
-    return _launches(Rehearsal(loaded, args, EARLY_LAUNCHES), target)
+    return _launches(DryRun(loaded, args, EARLY_LAUNCHES), target)
 
 
 def kernel_calls(loaded: LoadedProgram, args: Sequence[Any]) -> list[triton_api.KernelCall]:
     """What `early_launches` would compile."""
-    return list(Rehearsal(loaded, args, EARLY_LAUNCHES).calls.values())
+    return list(DryRun(loaded, args, EARLY_LAUNCHES).calls.values())
 
 
-def missing_tensor_cores(rehearsal: Rehearsal) -> Iterator[tuple[str, Shortfall]]:
+def missing_tensor_cores(dry_run: DryRun) -> Iterator[tuple[str, Shortfall]]:
     """Each contraction of a call that gets no tensor cores, after the name of its kernel."""
-    for name in rehearsal.calls:
-        yield from ((name, each) for each in rehearsal.loaded.program.kernels[name].work.shortfalls)
+    for name in dry_run.calls:
+        yield from ((name, each) for each in dry_run.loaded.program.kernels[name].work.shortfalls)
 
 
-def _warnings(rehearsal: Rehearsal) -> Iterator[str]:
-    yield from oversized(intermediates_of(rehearsal), rehearsal.argument_bytes)
-    for kernel, (name, reason) in missing_tensor_cores(rehearsal):
+def _warnings(dry_run: DryRun) -> Iterator[str]:
+    yield from oversized(intermediates_of(dry_run), dry_run.argument_bytes)
+    for kernel, (name, reason) in missing_tensor_cores(dry_run):
         yield f"the contraction {name} in {kernel} gets no tensor cores: {reason}"
 
 
-def _counted_launches(rehearsal: Rehearsal, target: Target) -> list[Launch]:
-    launches = _launches(rehearsal, target)
+def _counted_launches(dry_run: DryRun, target: Target) -> list[Launch]:
+    launches = _launches(dry_run, target)
     usage = {launch.name: Usage(launch.registers, launch.shared_bytes) for launch in launches}
     return [
         Launch(**vars(launch), counts=counts, bound=cost_of(counts, target).bound)
-        for launch, counts in zip(launches, count_launches(rehearsal, target, usage), strict=True)
+        for launch, counts in zip(launches, count_launches(dry_run, target, usage), strict=True)
     ]
 
 
-def _launches(rehearsal: Rehearsal, target: Target) -> list[CompiledLaunch]:
-    binaries = triton_api.compile_all(list(rehearsal.calls.values()), target)
+def _launches(dry_run: DryRun, target: Target) -> list[CompiledLaunch]:
+    binaries = triton_api.compile_all(list(dry_run.calls.values()), target)
     facts: dict[str, dict[str, Any]] = {}
-    for name, compiled in zip(rehearsal.calls, binaries, strict=True):
-        generated = rehearsal.loaded.program.kernels[name]
+    for name, compiled in zip(dry_run.calls, binaries, strict=True):
+        generated = dry_run.loaded.program.kernels[name]
         facts[name] = {
             "num_warps": compiled.metadata.num_warps,
             "ops": tuple(generated.dispatch.ops),
@@ -242,4 +242,4 @@ def _launches(rehearsal: Rehearsal, target: Target) -> list[CompiledLaunch]:
             "ptx": triton_api.assembly(compiled),
             **vars(triton_api.resources(compiled)),
         }
-    return [CompiledLaunch(step.kernel, (step.programs,), **facts[step.kernel]) for step in rehearsal.steps]
+    return [CompiledLaunch(step.kernel, (step.programs,), **facts[step.kernel]) for step in dry_run.steps]

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from tilewright.runtime.launch.launchers import Launcher, LoadedProgram
 from tilewright.runtime.launch.triton_api import JitFunction, KernelCall
 
-EARLY_LAUNCHES = 2000  # a limit for rehearsals: a loop on the host may be as long as an argument says
+EARLY_LAUNCHES = 2000  # a limit for dry runs: a loop on the host may be as long as an argument says
 
 _META = torch.device("meta")
 _ALIGNMENT = 16
@@ -30,10 +30,10 @@ class Step(NamedTuple):
 
 
 class _Enough(Exception):
-    """A rehearsal has reached its limit."""
+    """A dry run has reached its limit."""
 
 
-class Rehearsal:
+class DryRun:
     """It stops after `limit` launches."""
 
     def __init__(self, loaded: LoadedProgram, args: Sequence[Any], limit: int | None = None) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from tilewright.runtime.launch.dry_run import Rehearsal, Step
+from tilewright.runtime.launch.dry_run import DryRun, Step
 from tilewright.runtime.launch.launch_writer import Expression, LaunchWriter, address_of
 from tilewright.runtime.launch.launchers import GpuLauncher, Host, LoadedProgram
 
@@ -24,44 +24,44 @@ def replay_of(
     names = [Expression(f"arg{position}") for position in range(len(args))]
     passed = [name if isinstance(arg, varying) else arg for name, arg in zip(names, args, strict=True)]
     try:
-        rehearsal = Rehearsal(loaded, passed, _MOST_LAUNCHES)
+        dry_run = DryRun(loaded, passed, _MOST_LAUNCHES)
     except TypeError:
         return None
-    if rehearsal.approximate or not rehearsal.results or not all(map(torch.is_tensor, rehearsal.results)):
+    if dry_run.approximate or not dry_run.results or not all(map(torch.is_tensor, dry_run.results)):
         return None
-    return loaded.on_device(_Replay(rehearsal, names, device).function(), device)
+    return loaded.on_device(_Replay(dry_run, names, device).function(), device)
 
 
 class _Replay:
     """Writes out the allocations and launches that a dry run of the host function made."""
 
-    def __init__(self, rehearsal: Rehearsal, names: Sequence[Expression], device: torch.device) -> None:
-        self._rehearsal, self._device = rehearsal, device
+    def __init__(self, dry_run: DryRun, names: Sequence[Expression], device: torch.device) -> None:
+        self._dry_run, self._device = dry_run, device
         self._parameters = [name.source for name in names]
         # What Inductor's own wrappers allocate with: it skips the dispatcher, and takes the current device.
         self._empty = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}")
         self._writer = LaunchWriter(device.index or 0)
-        self._results = {result.untyped_storage(): result for result in rehearsal.results}
+        self._results = {result.untyped_storage(): result for result in dry_run.results}
         self._allocated: set[torch.UntypedStorage] = set()
         self._tensors: dict[torch.UntypedStorage, str] = {}
-        for name, twin in zip(self._parameters, rehearsal.args, strict=True):
+        for name, twin in zip(self._parameters, dry_run.args, strict=True):
             if isinstance(twin, torch.Tensor):
                 self._tensors[twin.untyped_storage()] = name
 
     def function(self) -> Host:
-        steps = self._rehearsal.steps
+        steps = self._dry_run.steps
         last_uses = {tensor.untyped_storage(): step for step in steps for tensor in step.tensors}
         for step in steps:
             self._launch(step)
             for storage in dict.fromkeys(tensor.untyped_storage() for tensor in step.tensors):
                 if last_uses[storage] is step and storage in self._allocated and storage not in self._results:
                     self._writer.lines.append(f"del {self._tensors[storage]}")
-        results = [self._tensor(result) for result in self._rehearsal.results]
+        results = [self._tensor(result) for result in self._dry_run.results]
         self._writer.lines.append(f"return ({', '.join(results)},)")
         return self._writer.function("replay", [*self._parameters, "*", "device"])
 
     def _launch(self, step: Step) -> None:
-        launcher = self._rehearsal.loaded.launcher(step.kernel, self._device)
+        launcher = self._dry_run.loaded.launcher(step.kernel, self._device)
         assert isinstance(launcher, GpuLauncher)
         args = [address_of(self._tensor(a)) if torch.is_tensor(a) else a for a in step.args]
         self._writer.launch(launcher.direct, step.programs, args)
@@ -69,9 +69,9 @@ class _Replay:
     def _tensor(self, twin: torch.Tensor) -> str:
         """The variable that holds its memory. The host makes no view that starts elsewhere."""
         storage = twin.untyped_storage()
-        if storage in self._rehearsal.constants:
+        if storage in self._dry_run.constants:
             return self._writer.spell(
-                self._rehearsal.loaded.constants.tensor(self._rehearsal.constants[storage], self._device)
+                self._dry_run.loaded.constants.tensor(self._dry_run.constants[storage], self._device)
             )
         if storage not in self._tensors:
             dense = self._results.get(storage, twin)

@@ -14,7 +14,7 @@ from tilewright.runtime.reference.selections import find_selection
 _CANNOT_FAIL = {*SCALAR_OPS, "arith.constant", "linalg.index"}
 
 
-class Plan:
+class Accumulation:
     def __init__(self, op: Structured) -> None:
         self.op, self.reads = op, op.all_operands()
         self.accesses = [Access(op, position) for position in range(len(op.operands))]

@@ -24,7 +24,7 @@ from tilewright.runtime.reference.boxes import (
 )
 from tilewright.runtime.reference.folds import Fold
 from tilewright.runtime.reference.frame import Code, Frame, Handler, check_sizes, writable
-from tilewright.runtime.reference.plans import Plan
+from tilewright.runtime.reference.plans import Accumulation
 from tilewright.runtime.reference.rounding import Reduction
 from tilewright.runtime.reference.selections import Selection
 
@@ -32,7 +32,7 @@ from tilewright.runtime.reference.selections import Selection
 class _Nest:
     """One run of an op. Its results are updated in place."""
 
-    def __init__(self, frame: Frame, plan: Plan, operands: Sequence[Tensor]) -> None:
+    def __init__(self, frame: Frame, plan: Accumulation, operands: Sequence[Tensor]) -> None:
         self.frame, self.plan, first = frame, plan, plan.op.num_inputs
         self.results = [writable(init) if r in plan.live else init for r, init in enumerate(operands[first:])]
         self.operands = [*operands[:first], *self.results]
@@ -181,7 +181,7 @@ class _Nest:
 
 
 def evaluate_structured(frame: Frame, op: Structured, operands: Sequence[Tensor]) -> list[Tensor]:
-    plan, space = frame.cached(op, lambda: Plan(op)), iteration_space(op, operands)
+    plan, space = frame.cached(op, lambda: Accumulation(op)), iteration_space(op, operands)
     nest = _Nest(frame, plan, operands)
     if all(space) and plan.folds is None:
         nest.in_order(space)

@@ -25,7 +25,7 @@ from tilewright.runtime.compilation import Compilation
 from tilewright.runtime.explain.counts import count_launches
 from tilewright.runtime.explain.report import early_launches
 from tilewright.runtime.launch import launchers, triton_api
-from tilewright.runtime.launch.dry_run import EARLY_LAUNCHES, Rehearsal
+from tilewright.runtime.launch.dry_run import EARLY_LAUNCHES, DryRun
 from tilewright.runtime.launch.launchers import Constants, LoadedProgram
 from tilewright.runtime.threads import new_lock
 from tilewright.runtime.tuning import tuner
@@ -169,8 +169,8 @@ class Trials:
     def costs(self, planner: Planner) -> dict[str, float]:
         """By the cost model, of all the launches of each dispatch. Triton compiles nothing for it."""
         loaded, target, totals = self._loaded(planner), self._request.target, defaultdict[str, float](float)
-        rehearsal = Rehearsal(loaded, self._request.args, EARLY_LAUNCHES)
-        for step, counts in zip(rehearsal.steps, count_launches(rehearsal, target, {}), strict=True):
+        dry_run = DryRun(loaded, self._request.args, EARLY_LAUNCHES)
+        for step, counts in zip(dry_run.steps, count_launches(dry_run, target, {}), strict=True):
             totals[loaded.program.kernels[step.kernel].dispatch.choice.key] += cost_of(counts, target).total
         return totals
 

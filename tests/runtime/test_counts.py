@@ -28,7 +28,7 @@ def meta(*shape, dtype=torch.float32):
 
 def counts_of(function, *args, target="sm_90"):
     kernel = tw.compile(tw.export(function, *args))
-    return count_launches(kernel.rehearse(args, target), target_named(target), {})
+    return count_launches(kernel.dry_run(args, target), target_named(target), {})
 
 
 def causal_attention(q, k, v):
@@ -89,7 +89,7 @@ CASES = {
 def test_counts_are_what_the_interpreter_does(case):
     function, args = CASES[case][0], CASES[case][1]()
     kernel = tw.compile(tw.export(function, *args), target="tiny")
-    launches = count_launches(kernel.rehearse(args), target_named("tiny"), {})
+    launches = count_launches(kernel.dry_run(args), target_named("tiny"), {})
     buffers = [buffer for counts in launches for buffer in counts.buffers]
     assert observed(kernel, args) == {
         "loads": sum(buffer.requested_bytes for buffer in buffers if not buffer.is_store),
@@ -130,11 +130,11 @@ def test_gathered_rows_are_charged_once_however_many_programs_or_passes_read_the
 
 
 def test_launches_that_share_a_kernel_are_counted_by_their_own_grids():
-    rehearsal = tw.compile(
+    dry_run = tw.compile(
         tw.export(lambda x, y: (x + 1, y + 1), *(args := [meta(2**20), meta(2**22)]))
-    ).rehearse(args)
-    assert len(rehearsal.calls) == 1
-    assert sorted(counts.traffic_bytes for counts in count_launches(rehearsal, H100, {})) == [
+    ).dry_run(args)
+    assert len(dry_run.calls) == 1
+    assert sorted(counts.traffic_bytes for counts in count_launches(dry_run, H100, {})) == [
         8 * MIB,
         32 * MIB,
     ]
@@ -186,12 +186,12 @@ def test_costs_rank_tiles_and_need_no_compiler():
     small_tiles = dataclasses.replace(H100, dot_tile=32)
     with patch.object(triton_api, "compile_all", side_effect=AssertionError):
         kernels = (Kernel(tw.compile(text).compilation, model) for model in (H100, small_tiles))
-        (usual,), (small,) = (count_launches(kernel.rehearse(args), H100, {}) for kernel in kernels)
+        (usual,), (small,) = (count_launches(kernel.dry_run(args), H100, {}) for kernel in kernels)
     assert 1.5 * cost_of(usual, H100).total < cost_of(small, H100).total
 
 
 def test_a_kernels_work_is_plain_data():
-    (kernel,) = tw.compile(SOFTMAX).rehearse([meta(1024, 2**17)]).loaded.program.kernels.values()
+    (kernel,) = tw.compile(SOFTMAX).dry_run([meta(1024, 2**17)]).loaded.program.kernels.values()
     data = pickle.dumps(kernel.work)
     assert pickle.loads(data) == kernel.work
     assert b"tilewright.compiler.ir" not in data

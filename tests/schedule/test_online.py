@@ -89,7 +89,7 @@ def test_dependent_reductions_share_one_pass(function, passes, shape, launches):
     assert len(program_for(text, x, target="tiny").kernels) == launches
 
 
-def test_a_max_of_something_else_is_no_pivot(device):
+def test_a_max_of_something_else_is_no_statistic(device):
     """Subtracting a running max of `y` from `x` would overflow where the whole max does not."""
     x, y = torch.full(LOOPED, 500.0), torch.zeros(LOOPED)
     y[:, -1] = 500

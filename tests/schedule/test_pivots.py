@@ -59,7 +59,7 @@ FUNCTIONS = {
         lambda x: total((x - top(x)).exp() * ((y := (x - top(x)).sin()) - top(y))),
         None,
     ),
-    "a sum of all that cannot be repaired": (divergence, 2),
+    "a sum of all that cannot be rescaled": (divergence, 2),
 }
 
 

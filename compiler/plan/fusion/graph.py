@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from tilewright.compiler.analysis.accuracy import pinned
-from tilewright.compiler.analysis.arg_reductions import selection_of
+from tilewright.compiler.analysis.arg_reductions import arg_reduction_of
 from tilewright.compiler.analysis.code_size import MAX_SHARED_CODE, code_size, make_room
 from tilewright.compiler.analysis.contractions import Contraction, contraction_of, reuses_inputs
 from tilewright.compiler.analysis.footprint import estimate, estimated_bytes, padded, points_in
@@ -98,8 +98,8 @@ class Node:
 
     @cached_property
     def ordered_loop(self) -> int | None:
-        """The reduced loop of an argmax. One program can walk it in steps, but no two can share it."""
-        return self.op.reduction_loops[0] if selection_of(self.op) and not has_effects(self.op) else None
+        """The reduced loop of an argmax. One program can loop over it, but no two can share it."""
+        return self.op.reduction_loops[0] if arg_reduction_of(self.op) and not has_effects(self.op) else None
 
     @property
     def kept_loops(self) -> list[int]:

@@ -13,7 +13,7 @@ from tilewright.compiler.analysis.sizes import Sizes
 from tilewright.compiler.bufferize.buffers import in_order
 from tilewright.compiler.ir.affine import Expr
 from tilewright.compiler.ir.core import Op, Value
-from tilewright.compiler.online.rescaling import Repair
+from tilewright.compiler.online.rescaling import Rescaling
 from tilewright.compiler.plan.fusion.graph import Node
 from tilewright.compiler.plan.target import Target
 
@@ -28,7 +28,7 @@ class Setting:
     target: Target
     unit_strides: dict[Value, int | None]  # of each argument that is not contiguous: its densest dimension
     tf32: bool
-    repairs: dict[Op, Repair] = field(default_factory=dict)
+    rescalings: dict[Op, Rescaling] = field(default_factory=dict)
     passes: dict[Op, Hashable] = field(default_factory=dict)  # over products that each computes for itself
     kernel_scalars: set[Op] = field(default_factory=set)  # the scalar ops that the host leaves to kernels
 
@@ -63,7 +63,9 @@ class Group:
     setting: Setting
     nodes: tuple[Node, ...]
     dims: tuple[Dimension, ...]
-    stream: Dimension | None = None  # not of the grid: some nodes walk it together, before the others run
+    loop_dim: Dimension | None = (
+        None  # not of the grid: some nodes loop over it together, before the others run
+    )
 
     @staticmethod
     def of(setting: Setting, node: Node) -> Group:
@@ -71,19 +73,19 @@ class Group:
         is_skinny = (
             node.results < target.sms * (target.dot_tile // 4) ** 2 and node.work > target.launch_bytes // 8
         )
-        may_split = not node.contraction or is_skinny or node.op in setting.repairs
+        may_split = not node.contraction or is_skinny or node.op in setting.rescalings
         loops = [loop for loop in node.tileable_loops if may_split or not node.reduces(loop)]
-        stream = None if node.ordered_loop is None else Dimension({node: node.ordered_loop})
-        return Group(setting, (node,), tuple(Dimension({node: loop}) for loop in loops), stream)
+        loop_dim = None if node.ordered_loop is None else Dimension({node: node.ordered_loop})
+        return Group(setting, (node,), tuple(Dimension({node: loop}) for loop in loops), loop_dim)
 
     @cached_property
-    def walkable(self) -> list[Dimension]:
-        return [*self.dims, *filter(None, [self.stream])]
+    def all_dims(self) -> list[Dimension]:
+        return [*self.dims, *filter(None, [self.loop_dim])]
 
     @cached_property
     def longest_reduced(self) -> Dimension | None:
-        """The one that a program walks, if it walks any."""
-        return max((dim for dim in self.walkable if dim.is_reduced), key=lambda dim: dim.size, default=None)
+        """The one that a program loops over, if any."""
+        return max((dim for dim in self.all_dims if dim.is_reduced), key=lambda dim: dim.size, default=None)
 
     @cached_property
     def ops(self) -> list[Op]:
@@ -111,10 +113,10 @@ class Group:
 
     @property
     def is_heavy(self) -> bool:
-        """Whether it has a contraction, a sum with a repair or a pivot: worth more than its volume says."""
+        """Whether it has a contraction, an online sum or its statistic: worth more than its volume says."""
         related = (op for node in self.nodes for op in [node.op, *node.op.results[0].users])
         return any(node.is_product for node in self.nodes) or any(
-            op in self.setting.repairs for op in related
+            op in self.setting.rescalings for op in related
         )
 
     @cached_property
@@ -146,7 +148,7 @@ class Group:
             if all(loop is None for each, loop in found if each is node):  # it reads through views
                 whole = (map for map in node.op.input_maps if 0 < len(map.results) == node.op.num_loops)
                 found.update((node, map.positions[-1]) for map in whole if node.points == largest)
-        return [dim for dim in self.walkable if not found.isdisjoint(dim.loops.items())]
+        return [dim for dim in self.all_dims if not found.isdisjoint(dim.loops.items())]
 
     def inner(self, grid: Collection[Dimension]) -> int:
         """The padded size of the largest iteration space at one point of `grid`."""

@@ -56,8 +56,8 @@ def joined(first: Group, second: Group, shared: Shared | None) -> Group | str:
     if _chains_products_for_little(first, second, between):
         return "a product is worth fusing into another only if it is the larger"
     kept = {old: new for old, new in images.items() if new in dims}
-    lost = [dim for dim in [*images.values(), *first.walkable, *second.walkable] if dim not in (*dims, *kept)]
-    group = Group(setting, nodes, dims, _best_stream(nodes, dict.fromkeys(lost)))
+    lost = [dim for dim in [*images.values(), *first.all_dims, *second.all_dims] if dim not in (*dims, *kept)]
+    group = Group(setting, nodes, dims, _best_loop_dim(nodes, dict.fromkeys(lost)))
     is_tiny = all(dim.is_reduced for dim in dims) and group.inner([]) <= setting.target.tile_elements
     for large, small in ((first, second), (second, first)):
         given_up = [d for d in large.dims if not d.is_reduced and (d not in kept or kept[d].is_reduced)]
@@ -74,7 +74,7 @@ def _paired(
 ) -> dict[Dimension, Dimension]:
     """For each dimension that has a counterpart in the other group, the two as one."""
     images: dict[Dimension, Dimension] = {}
-    for a, b in product(first.walkable, second.walkable):
+    for a, b in product(first.all_dims, second.all_dims):
         loops = a.loops | b.loops
         links = [edge for edge in edges if edge.producer in loops and edge.consumer in loops]
         is_linked = (
@@ -109,13 +109,13 @@ def _is_aligned(edge: _Edge, loops: LoopOf, setting: Setting) -> bool:
     if not edge.producer.reduces(ours):
         written = producer.result_maps[edge.value.position].positions
         return (ours, theirs) in zip(written, edge.loops, strict=True)
-    # The producer is not finished after one tile, which only a sum with a repair for that can bear.
-    repair = setting.repairs.get(consumer)
+    # The producer is not finished after one tile, which only a sum that is rescaled for that can bear.
+    rescaling = setting.rescalings.get(consumer)
     roles = [position for position, operand in enumerate(consumer.inputs) if operand is edge.value]
-    if repair is None or len(roles) != 1 or roles[0] not in repair.inputs:
+    if rescaling is None or len(roles) != 1 or roles[0] not in rescaling.inputs:
         return False
-    has_base = repair.base is None or any(consumer.inputs[repair.base].op is node.op for node in loops)
-    if roles[0] in (repair.shift, repair.centre) and not has_base:
+    has_base = rescaling.base is None or any(consumer.inputs[rescaling.base].op is node.op for node in loops)
+    if roles[0] in (rescaling.shift, rescaling.centre) and not has_base:
         return False
     return (ours, theirs) in zip(producer.reduction_loops, consumer.reduction_loops, strict=True)
 
@@ -130,11 +130,11 @@ def _chains_products_for_little(first: Group, second: Group, edges: list[_Edge])
                 and edge.consumer.is_product
                 and max(sources) <= edge.consumer.results
             ):
-                return not any(node.op in first.setting.repairs for node in feeding.nodes)
+                return not any(node.op in first.setting.rescalings for node in feeding.nodes)
     return False
 
 
-def _best_stream(nodes: tuple[Node, ...], candidates: Iterable[Dimension]) -> Dimension | None:
+def _best_loop_dim(nodes: tuple[Node, ...], candidates: Iterable[Dimension]) -> Dimension | None:
     reduced = [dim for dim in candidates if dim.is_reduced]
     edges = sorted(_edges(nodes, nodes), key=lambda edge: edge.consumer.op.order()) if reduced else []
     if not any(node.contraction for node in nodes):
@@ -143,12 +143,12 @@ def _best_stream(nodes: tuple[Node, ...], candidates: Iterable[Dimension]) -> Di
             for a, b in combinations(reduced, 2)
             if _are_side_by_side(a, b, edges)
         ]
-    walkable = (dim for dim in reduced if _can_go_first(dim.loops, edges))
-    return max(walkable, key=lambda dim: (len(dim.loops), dim.size), default=None)
+    all_dims = (dim for dim in reduced if _can_go_first(dim.loops, edges))
+    return max(all_dims, key=lambda dim: (len(dim.loops), dim.size), default=None)
 
 
 def _are_side_by_side(first: Dimension, second: Dimension, edges: list[_Edge]) -> bool:
-    """Whether two walks are equally long and independent, as a student's and a teacher's are."""
+    """Whether two loops are equally long and independent, as a student's and a teacher's are."""
     if first.extent != second.extent or not first.loops.keys().isdisjoint(second.loops):
         return False
     both = first.loops | second.loops
@@ -157,10 +157,10 @@ def _are_side_by_side(first: Dimension, second: Dimension, edges: list[_Edge]) -
 
 
 def _can_go_first(loops: LoopOf, edges: list[_Edge]) -> bool:
-    """Whether the nodes of `loops` can finish their walk before any node that reads from them starts."""
+    """Whether the nodes of `loops` can finish their loop before any node that reads from them starts."""
     has_costly_tiles = any(node.op.reduction_loops and not node.reduces(loop) for node, loop in loops.items())
     later: set[Node] = set()
-    # A product from outside the walk would be computed again within it, and would round differently.
+    # A product from outside the loop would be computed again within it, and would round differently.
     has_outer_product = any(edge.producer.is_product and edge.producer not in loops for edge in edges)
     if has_outer_product and any(
         e.producer not in loops and loops.get(e.consumer, -1) in e.loops for e in edges
@@ -172,15 +172,15 @@ def _can_go_first(loops: LoopOf, edges: list[_Edge]) -> bool:
         if consumer not in loops and (producer in loops or producer in later):
             later.add(consumer)
             if has_costly_tiles and producer in loops and not producer.reduces(loops[producer]):
-                return False  # a second walk would compute them again
+                return False  # a second loop would compute them again
     return True
 
 
 def _why_slower(group: Group, first: Group, second: Group) -> str | None:
     target = group.setting.target
     contractions = [node for node in group.nodes if node.contraction]
-    is_walked = any(dim.is_reduced and dim.loops.keys() >= set(contractions) for dim in group.walkable)
-    if len(contractions) > (_MAX_WALKED_CONTRACTIONS if is_walked else _MAX_CONTRACTIONS):
+    is_looped = any(dim.is_reduced and dim.loops.keys() >= set(contractions) for dim in group.all_dims)
+    if len(contractions) > (_MAX_WALKED_CONTRACTIONS if is_looped else _MAX_CONTRACTIONS):
         return "the kernel has enough contractions already"
     for node in group.nodes:
         limit = target.dot_width if node.contraction else target.resident_bytes // 16
@@ -188,13 +188,13 @@ def _why_slower(group: Group, first: Group, second: Group) -> str | None:
             node.contraction
             and node.contraction.operand_type is F32
             and len(contractions) > 1
-            and not is_walked
+            and not is_looped
         ):
             limit //= 2  # with no tensor cores, a thread holds the whole depth of the next dot
-        # A program that accumulates across its tiles walks those, and cannot walk another dimension too.
+        # A program that accumulates across its tiles loops over those, and so over no other dimension.
         is_partial = any(node.reduces(dim.loops[node]) for dim in group.dims)
-        cut = group.dims if is_partial else group.walkable
-        if group.dot:  # its programs split or walk one reduced dimension, and take the others whole
+        cut = group.dims if is_partial else group.all_dims
+        if group.dot:  # its programs split or loop over one reduced dimension, and take the others whole
             cut = [dim for dim in cut if not dim.is_reduced or dim is group.longest_reduced]
         if node.op.reduction_loops and group.span(node, node.kept_loops, cut) > limit:
             return f"one program's part of {name_of(node.op)} would not fit in registers"
