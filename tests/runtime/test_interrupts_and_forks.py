@@ -155,10 +155,11 @@ def test_a_forked_child_does_what_another_thread_was_doing(owner, name, delays_f
     def work():
         if not made:
             made.append(tw.compile(SOFTMAX.read_text() + f"// {name}"))
-        torch.testing.assert_close(made[0].op(X), X.softmax(1))
+        torch.testing.assert_close(made[0].op(X), expected)
         assert made[0].explain(X).launches
 
     tw.compile(SCALE).op(X[0], 1.0, 1)  # imports what torch leaves until then
+    expected = X.softmax(1)  # in a child, torch would wait for its pool of threads
     made, before = [], process_state()
     with stopping_in(owner, name) as (reached, resumed):
         (thread := threading.Thread(target=work)).start()
