@@ -22,8 +22,8 @@ from benchmarks.workloads.layers import rmsnorm, softmax
 from tilewright.codegen.host.standalone import standalone_module
 from tilewright.compiler.assumptions import Assumptions
 from tilewright.compiler.plan.target import target_named
+from tilewright.runtime import triton_api
 from tilewright.runtime.compilation import DEFAULT_TARGET, Compilation
-from tilewright.runtime.launch import triton_api
 
 Patterns = Annotated[list[str] | None, typer.Argument(help="Globs over the names of programs and rows.")]
 

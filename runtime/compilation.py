@@ -35,7 +35,7 @@ def known_target(name: str) -> Target:
     """The target of that name, if Triton can compile for it. Only an unusual one loads Triton to ask."""
     target = target_named(name)
     if target.arch not in _ALWAYS_KNOWN:
-        from tilewright.runtime.launch.triton_api import require_known
+        from tilewright.runtime.triton_api import require_known
 
         require_known(target)
     return target

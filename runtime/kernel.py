@@ -29,13 +29,13 @@ from tilewright.runtime.compilation import Compilation, known_target
 from tilewright.runtime.explain.report import Report, explain, kernel_calls
 from tilewright.runtime.launch.dry_run import DryRun
 from tilewright.runtime.launch.launchers import Host, target_of
-from tilewright.runtime.launch.triton_api import KernelCall
 from tilewright.runtime.launch.warm_calls import WarmCalls, allows_tf32
 from tilewright.runtime.reference import evaluate
 from tilewright.runtime.reference.compare import Expected
 from tilewright.runtime.torch_op.autograd import Gradient, differentiated
 from tilewright.runtime.torch_op.op_names import op_name
 from tilewright.runtime.torch_op.operators import offer, operator_named
+from tilewright.runtime.triton_api import KernelCall
 from tilewright.runtime.tuning.plan_files import PlanFile
 from tilewright.runtime.tuning.variants import Request, Trials, Variants
 

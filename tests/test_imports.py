@@ -33,7 +33,13 @@ def paths():
 
 @pytest.fixture(scope="module")
 def imports(paths):
-    return {module: set(imported_by(path, paths)) for module, path in paths.items()}
+    """To import a module from outside its package is to import that package too."""
+
+    def with_packages(module, names):
+        packages = {name.rsplit(".", depth)[0] for name in names for depth in range(1, name.count(".") + 1)}
+        return names | {package for package in packages if not f"{module}.".startswith(f"{package}.")}
+
+    return {module: with_packages(module, set(imported_by(path, paths))) for module, path in paths.items()}
 
 
 def test_no_modules_import_each_other(imports):

@@ -10,7 +10,7 @@ import torch
 
 from tilewright.runtime.explain.report_text import format_bytes
 from tilewright.runtime.launch.dry_run import DryRun
-from tilewright.runtime.launch.triton_api import KernelCall
+from tilewright.runtime.triton_api import KernelCall
 
 _FAR_LARGER = 4
 _NEGLIGIBLE_BYTES = 16 << 10

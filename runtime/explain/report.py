@@ -12,6 +12,7 @@ from tilewright.compiler.diagnostics import Refusal
 from tilewright.compiler.plan.cost import Bound, Counts, cost_of
 from tilewright.compiler.plan.target import TENSOR_MEMORY_COLUMNS, Target
 from tilewright.compiler.plan.work import Shortfall
+from tilewright.runtime import triton_api
 from tilewright.runtime.explain.allocations import intermediates_of, oversized, peak_bytes_of
 from tilewright.runtime.explain.counts import Usage, count_launches
 from tilewright.runtime.explain.report_text import (
@@ -23,7 +24,6 @@ from tilewright.runtime.explain.report_text import (
     describe_widths,
     format_bytes,
 )
-from tilewright.runtime.launch import triton_api
 from tilewright.runtime.launch.dry_run import EARLY_LAUNCHES, DryRun
 from tilewright.runtime.launch.launchers import LoadedProgram
 

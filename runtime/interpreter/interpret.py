@@ -26,7 +26,7 @@ from triton.runtime.jit import JITFunction
 from tilewright.codegen.triton.device_functions import USES_PTX
 from tilewright.runtime.interpreter import formats as arithmetic
 from tilewright.runtime.interpreter.formats import Array, Elementwise
-from tilewright.runtime.launch.triton_api import LOCK, JitFunction
+from tilewright.runtime.triton_api import LOCK, JitFunction
 
 Handle = Any  # the interpreter's value: a numpy array and a Triton element type
 Block = Any  # a `tl.tensor`: a handle and a shape
@@ -167,6 +167,10 @@ def _mend_language(patches: _Patches) -> None:
     patches.set_attr(stock, "_patch_lang", lambda function: unused)  # done already
     patches.set_attr(JITFunction, "__call__", lambda function, *a, **k: _interpreted(function)(*a, **k))
     patches.set_attr(tl.tensor, "__index__", lambda scalar: int(scalar.handle.data.item()))
+    # numpy reads a shape through these, and would turn an interrupt of their bytecode into a TypeError.
+    for name in ("__iter__", "__len__"):
+        patches.set_attr(tl.tuple, name, property(operator.attrgetter(f"values.{name}")))
+    patches.set_attr(tl.constexpr, "__index__", property(operator.attrgetter("value.__index__")))
     for module in (tl, tl.core):
         patches.set_attr(module, "reduce", _reduce)
         patches.set_attr(module, "associative_scan", _scan)

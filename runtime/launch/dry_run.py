@@ -10,7 +10,7 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from tilewright.runtime.launch.launchers import Launcher, LoadedProgram
-from tilewright.runtime.launch.triton_api import JitFunction, KernelCall
+from tilewright.runtime.triton_api import JitFunction, KernelCall
 
 EARLY_LAUNCHES = 2000  # a limit for dry runs: a loop on the host may be as long as an argument says
 

@@ -8,8 +8,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tilewright.runtime.launch import triton_api
-from tilewright.runtime.launch.triton_api import DirectLauncher
+from tilewright.runtime import triton_api
+from tilewright.runtime.triton_api import DirectLauncher
 
 
 class Expression:

@@ -16,13 +16,13 @@ from tilewright.codegen.program import Program
 from tilewright.compiler.diagnostics import CompileError, Error, ExecutionError
 from tilewright.compiler.ir.attributes import Dense
 from tilewright.compiler.plan.target import Target, target_named
+from tilewright.runtime import triton_api
 from tilewright.runtime.arguments import torch_dtype
 from tilewright.runtime.compilation import DEFAULT_TARGET
 from tilewright.runtime.interpreter.interpret import DeviceAssertFailed, interpret
-from tilewright.runtime.launch import triton_api
 from tilewright.runtime.launch.launch_writer import Expression, LaunchWriter, address_of
-from tilewright.runtime.launch.triton_api import DirectLauncher, JitFunction
 from tilewright.runtime.threads import in_own_thread, new_lock
+from tilewright.runtime.triton_api import DirectLauncher, JitFunction
 
 Host = Callable[..., tuple[Any, ...]]
 """Takes a function's arguments and `device=`, and returns its results."""
@@ -69,9 +69,10 @@ class GpuLauncher(Launcher):
         with self._lock:
             if self.launch == self._first_launch:
                 target = triton_api.active_driver().get_current_target()
-                compiled = triton_api.compile_for(self._kernel, args, options, target)
+                # Kept, since a driver may take its handle to die with it.
+                self._compiled = triton_api.compile_for(self._kernel, args, options, target)
                 # In this order: a thread that finds `launch` takes no lock, and its replay reads `direct`.
-                self.direct = triton_api.direct_launcher(compiled)
+                self.direct = triton_api.direct_launcher(self._compiled)
                 self.launch = _launch_function(self.direct, args, self._index)
         self.launch(programs, *args)
 

@@ -19,12 +19,13 @@ from tilewright.compiler.plan.cost import cost_of
 from tilewright.compiler.plan.plan import Plan
 from tilewright.compiler.plan.planner import Planner
 from tilewright.compiler.plan.target import Target
+from tilewright.runtime import triton_api
 from tilewright.runtime.caching import cache
 from tilewright.runtime.caching.stored_programs import StoredPrograms
 from tilewright.runtime.compilation import Compilation
 from tilewright.runtime.explain.counts import count_launches
 from tilewright.runtime.explain.report import early_launches
-from tilewright.runtime.launch import launchers, triton_api
+from tilewright.runtime.launch import launchers
 from tilewright.runtime.launch.dry_run import EARLY_LAUNCHES, DryRun
 from tilewright.runtime.launch.launchers import Constants, LoadedProgram
 from tilewright.runtime.threads import new_lock

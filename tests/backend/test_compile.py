@@ -12,8 +12,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import tilewright as tw
 from tests.backend.eager import check, check_gradients, compiled, kept
+from tilewright.runtime import triton_api
 from tilewright.runtime.backend.partition.placement import place
-from tilewright.runtime.launch import triton_api
 
 
 def test_the_backend_is_found_with_no_import():

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from tests.support.programs import ADD, LOOKUP, SCALARS, SCALE, SOFTMAX
+from tilewright.runtime import triton_api
 from tilewright.runtime.interpreter.interpret import interpret
-from tilewright.runtime.launch import triton_api
 
 ALONE = """
 import sys

@@ -30,9 +30,10 @@ import tilewright as tw
 from benchmarks import stub_driver
 from tests.robustness.caps import drop_privileges, memory_bytes
 from tests.support.programs import ADD, LOOKUP, SOFTMAX
+from tilewright.runtime import triton_api
 from tilewright.runtime.caching import stored_programs
 from tilewright.runtime.compilation import Compilation
-from tilewright.runtime.launch import launchers, triton_api
+from tilewright.runtime.launch import launchers
 from tilewright.runtime.tuning import timing
 
 TWO_KERNELS = """

@@ -17,7 +17,7 @@ import tilewright as tw
 from benchmarks import stub_driver
 from tests.support.driver import watch_launches
 from tests.support.programs import ADD, EXAMPLES, SCALE, SOFTMAX
-from tilewright.runtime.launch import triton_api
+from tilewright.runtime import triton_api
 from tilewright.runtime.tuning import timing
 
 launches = watch_launches(stub_driver.install(Path(sys.argv[1])))

@@ -14,10 +14,10 @@ import tilewright as tw
 from tests.support.programs import SOFTMAX
 from tilewright.compiler.plan.cost import cost_of
 from tilewright.compiler.plan.target import target_named
+from tilewright.runtime import triton_api
 from tilewright.runtime.explain.counts import count_launches
 from tilewright.runtime.interpreter import interpret
 from tilewright.runtime.kernel import Kernel
-from tilewright.runtime.launch import triton_api
 
 H100, BF16, MIB = target_named("sm_90"), torch.bfloat16, 2**20
 

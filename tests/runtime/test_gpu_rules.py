@@ -13,7 +13,8 @@ from tests.support.kernels import meta, program_for, run
 from tests.support.programs import ADD, LOOKUP, ONES, SOFTMAX, TWO_MATMULS
 from tilewright.compiler.assumptions import Assumptions
 from tilewright.compiler.plan.target import Target
-from tilewright.runtime.launch import launchers, triton_api, warm_calls
+from tilewright.runtime import triton_api
+from tilewright.runtime.launch import launchers, warm_calls
 
 MATMUL = torch.backends.cuda.matmul
 SWITCHES = {

@@ -9,8 +9,8 @@ import pytest
 import torch
 import triton.language as tl
 
+from tilewright.runtime import triton_api
 from tilewright.runtime.interpreter.interpret import DeviceAssertFailed, interpret
-from tilewright.runtime.launch import triton_api
 
 H100 = types.SimpleNamespace(backend="cuda", arch=90, warp_size=32)
 PRELUDE = """

@@ -91,6 +91,18 @@ def test_work_in_its_own_thread_is_not_repeated_by_an_interrupted_caller():
     assert threading.get_ident() not in threads
 
 
+def test_numpy_reads_a_shape_without_bytecode_in_which_it_would_lose_an_interrupt():
+    kernel, entered = tw.compile(SOFTMAX), set()
+    kernel(X)
+    sys.setprofile(lambda frame, event, _: entered.add(frame.f_code.co_qualname))
+    try:
+        kernel(X)
+    finally:
+        sys.setprofile(None)
+    assert "_reduce" in entered
+    assert entered.isdisjoint(["tuple.__iter__", "tuple.__len__", "constexpr.__index__"])
+
+
 def test_an_interrupted_write_leaves_the_old_entry_or_the_new():
     for point in some_points(lambda: cache.write("interrupted", b"new"), 60):
         cache.write("interrupted", b"old")

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tilewright.compiler.diagnostics import CompileError, Error
-from tilewright.runtime.launch import triton_api
+from tilewright.runtime import triton_api
 
 SOURCE = """
 import triton

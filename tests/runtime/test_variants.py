@@ -12,10 +12,11 @@ import torch
 import tilewright as tw
 from tests.support.programs import ADD, SOFTMAX, TILE_ADD_BY_TWO
 from tilewright.compiler.plan.target import target_named
+from tilewright.runtime import triton_api
 from tilewright.runtime.caching import cache, stored_programs
 from tilewright.runtime.compilation import Compilation
 from tilewright.runtime.kernel import Kernel
-from tilewright.runtime.launch import launchers, triton_api
+from tilewright.runtime.launch import launchers
 from tilewright.runtime.tuning import timing, tuner, variants
 
 H100 = target_named("sm_90")

@@ -2,7 +2,7 @@
 
 import ctypes
 
-from tilewright.runtime.launch import triton_api
+from tilewright.runtime import triton_api
 
 _C_TYPES = {"i32": ctypes.c_int32, "i64": ctypes.c_int64, "fp32": ctypes.c_float, "fp64": ctypes.c_double}
 _HANDLE, _COUNT = ctypes.c_size_t, ctypes.c_uint

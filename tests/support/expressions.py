@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import torch
 
 from tilewright.codegen.triton.device_functions import definitions
+from tilewright.runtime import triton_api
 from tilewright.runtime.interpreter.interpret import interpret
-from tilewright.runtime.launch import triton_api
 from tilewright.runtime.reference.arithmetic import dtype_of
 
 TARGETS = {

@@ -15,6 +15,7 @@ from torch.fx import Node
 from tilewright.compiler.diagnostics import Error, Source
 from tilewright.compiler.ir.types import I8, TensorType
 from tilewright.compiler.plan.target import Target
+from tilewright.runtime import triton_api
 from tilewright.runtime.backend.graphs import Region
 from tilewright.runtime.backend.lowering.function import Translation, is_host_scalar, plain_name
 from tilewright.runtime.backend.lowering.table import Kind, kind_of
@@ -23,7 +24,6 @@ from tilewright.runtime.backend.partition.placement import Placement
 from tilewright.runtime.backend.partition.steps import Partition, Step
 from tilewright.runtime.compilation import Compilation
 from tilewright.runtime.kernel import Kernel
-from tilewright.runtime.launch import triton_api
 from tilewright.runtime.tuning.plan_files import PlanFile
 
 _REMEMBERED_KERNELS = 1024

@@ -28,7 +28,7 @@ from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from tilewright.compiler.diagnostics import CompileError, Error
-from tilewright.runtime.launch.resources import Resources, of_amdgcn, of_ptx
+from tilewright.runtime.resources import Resources, of_amdgcn, of_ptx
 from tilewright.runtime.threads import in_own_thread, lock_that_delays_forks, new_lock
 
 JitFunction = Any
