@@ -22,6 +22,8 @@ from tilewright.compiler.ir.core import Block, Op, Value
 from tilewright.compiler.ir.ops import Forall, Function, Loop, Structured, constant_of
 from tilewright.compiler.online.rescaling import as_float
 
+_SHIFTS = ("arith.addf", "arith.truncf")
+
 
 def is_narrow_row_max(tensor: Value) -> bool:
     """Such a tensor is small, and is passed on in f32. The maxima of windows are not."""
@@ -31,9 +33,25 @@ def is_narrow_row_max(tensor: Value) -> bool:
 
 
 def round_before_steps(function: Function) -> None:
-    """A comparison or a `floor` sees what the program's own types would give it."""
+    """A comparison, a `floor` or a rounded statistic meets what the program's own types would give it."""
     ops = list(function.walk())
-    _round_each(ops, behind(operand for op in steps_in(ops) for operand in op.operands))
+    if any(_is_narrow(result) for op in ops for result in op.results):
+        stepped = (operand for op in steps_in(ops) for operand in op.operands)
+        _round_each(ops, behind([*stepped, *_met_by_rounded_statistics(ops)]))
+
+
+def _met_by_rounded_statistics(ops: Sequence[Op]) -> Iterator[Value]:
+    """In `y - logsumexp(y)`, a narrow statistic is no less than each `y` only if those are rounded too."""
+
+    def is_shifted_max(value: Value) -> bool:
+        return not extreme_term(value) and (not rounds(value) or bool(value.defined_by(*_SHIFTS)))
+
+    for centring in centrings(ops):
+        way = behind([centring.running_max], is_shifted_max) if centring.op.name == "arith.subf" else set()
+        if any(_is_narrow(value) and value.defined_by(*_SHIFTS) for value in way) and any(
+            map(extreme_term, way)
+        ):
+            yield from (centring.value, *filter(extreme_term, way))
 
 
 def round_across_boundaries(function: Function) -> None:

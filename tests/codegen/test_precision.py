@@ -271,3 +271,15 @@ def test_a_softmax_of_stored_logits_that_follow_a_statistic_sums_to_one(shape, d
     args = torch.randn(shape).bfloat16(), (torch.randn(shape) * 300).bfloat16()
     weights, _ = run(text_of(softmax, *args), *args, target="tiny", device=device)
     torch.testing.assert_close(weights.float().sum(1), torch.ones(shape[0]), atol=0.01, rtol=0)
+
+
+@pytest.mark.parametrize("requires_grad", [False, True])
+@pytest.mark.parametrize("target", ["tiny", None])
+def test_narrow_logits_do_not_exceed_their_rounded_logsumexp(target, requires_grad, device):
+    def function(x):
+        y = x * 0.3
+        return y - y.logsumexp(-1, keepdim=True)
+
+    x = steep(9, 200).to(device)
+    found = tw.compile(tw.export(function, x), target=target)(x.requires_grad_(requires_grad))
+    assert found.amax(-1).eq(0).all()

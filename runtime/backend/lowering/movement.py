@@ -129,6 +129,10 @@ def _slice_scatter(
 
 def _select_scatter(emitter: Emitter, out: Spec, x: Tensor, part: Tensor, dim: int, index: Size) -> Tensor:
     axis, layer = x.axis(dim), reshape(emitter, x.resized(dim, 1), emitter.convert(part, x.element))
+    if not isinstance(position := emitter.index(index), int):  # torch 2.11 leaves it unguarded
+        message = "select_scatter's index is out of range"
+        emitter.require("slt", position, emitter.index(x.shape[axis]), message)
+        emitter.require("sge", position, emitter.index(-x.shape[axis]), message)
     at = emitter.builder.value(_window(emitter, x, dim, index, 1, 1)[0][axis])
 
     def body(builder: Builder, old: Element, new: Element) -> Element:

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
+from torch._functorch import partitioners
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import Graph, GraphModule, Node
 from torch.utils._pytree import tree_leaves
@@ -27,6 +29,7 @@ from tilewright.runtime.backend.partition.accuracy import split_in_agreement
 from tilewright.runtime.backend.partition.matmuls import find_attention, operands
 from tilewright.runtime.backend.partition.placement import lowerable
 from tilewright.runtime.backend.passes.attention import draw_masks_apart, shorten_row_sums
+from tilewright.runtime.backend.passes.checks import keep
 from tilewright.runtime.backend.passes.liveness import drop_needless_keeps
 from tilewright.runtime.backend.passes.padding import share_padded_operands
 
@@ -58,8 +61,10 @@ def split_passes(joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, **opt
             node.meta.update(recompute=policies[node], ac_graph_id=0)
     for node in filter(may_be_random, graph.nodes):  # a checkpoint saves the generator's state instead
         node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
+    for node in graph.find_nodes(op="call_function", target=keep):
+        node.meta.setdefault("val", ())  # torch 2.11 asks for the size of every node
     split = partial(min_cut_rematerialization_partition, joint, inputs, num_fwd_outputs=num_fwd_outputs)
-    with _budgets_above_zero(graph):
+    with _budgets_above_zero(graph), _saving_no_tuples():
         passes = split_in_agreement(joint, partial(split, **options), attention)
     mark_saved(passes[0].graph, passes[1].graph, num_fwd_outputs)
     return passes
@@ -71,6 +76,18 @@ def _budgets_above_zero(graph: Graph) -> Any:
         meta.update({key: _LEAST_BUDGET for key in meta if "memory_budget" in str(key) and meta[key] == 0})
     config: Any = torch._functorch.config
     return config.patch(activation_memory_budget=config.activation_memory_budget or _LEAST_BUDGET)
+
+
+def _saving_no_tuples() -> Any:
+    """Under a memory budget, torch 2.11 would save an op of several results in place of those results."""
+    choose = partitioners.choose_saved_values_set
+
+    def results(*args: Any, **options: Any) -> list[Node]:
+        saved = choose(*args, **options)
+        parts = (node.users if isinstance(example(node), tuple) else [node] for node in saved)
+        return list(dict.fromkeys(each for part in parts for each in part))
+
+    return mock.patch.object(partitioners, "choose_saved_values_set", results)
 
 
 def _copies_read_by(products: Iterable[Node]) -> set[Node]:
